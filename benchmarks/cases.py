@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks import networks
 from benchmarks.norms import NormOptions, Shape
-from jax_layernorm._src.activations import Activation
+from jax_layernorm._src.core.activations import Activation
 
 
 class Case(NamedTuple):

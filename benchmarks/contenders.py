@@ -37,7 +37,7 @@ def build_call(contender: Contender, workload: Workload, step: str) -> Call | No
             raise
         return None
     except ValueError as error:
-        if "cannot serve" not in str(error):
+        if "does not support" not in str(error):
             raise
         return None
     function = programs.build_function(case, contender.build_norm, step)

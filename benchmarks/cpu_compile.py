@@ -17,7 +17,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 
 import jax_layernorm as ln
-from jax_layernorm._src.cpu import backward, forward
+from jax_layernorm._src.backends.cpu import backward, forward
 from jax_layernorm._src.llvm import compiler, ffi, functions, host
 from jax_layernorm._src.llvm.vectors import FLOAT32
 

@@ -9,7 +9,7 @@ from benchmarks.cases import Case, Group
 from benchmarks.contenders import CONTENDERS
 from benchmarks.isolation import JobError
 from benchmarks.runner import Result
-from jax_layernorm._src.timing import print_header, print_row
+from jax_layernorm._src.self_check.timing import print_header, print_row
 
 type Ratios = dict[str, float]  # by column
 

@@ -14,7 +14,7 @@ from benchmarks import gpu_clock, isolation, pytorch
 from benchmarks.cases import Case, Group
 from benchmarks.contenders import CONTENDERS, build_call
 from benchmarks.workload import Call, JaxCall, Workload
-from jax_layernorm._src.timing import time_interleaved
+from jax_layernorm._src.self_check.timing import time_interleaved
 
 _PREPARE_TIMEOUT = 150  # seconds for a batch of GPU cases to compile
 _MEASURE_TIMEOUT = 20  # seconds for one GPU case

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_layernorm._src.timing import print_header, print_row
+from jax_layernorm._src.self_check.timing import print_header, print_row
 
 # The shape and dtype of x, the module's name and its options.
 _NOTEBOOK = [

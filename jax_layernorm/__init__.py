@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from jax_layernorm._src import flax_support  # noqa: F401  (it registers a context with JAX)
+from jax_layernorm._src.frontend import flax_support  # noqa: F401  (it registers a context with JAX
 from jax_layernorm.functional import add_layer_norm, apply, init, layer_norm, moments, rms_norm
 
 __version__ = "0.3.0"

@@ -8,7 +8,7 @@ import sys
 from importlib import metadata
 
 from jax_layernorm import __version__
-from jax_layernorm._src.dispatch import IMPLEMENTATIONS
+from jax_layernorm._src.backends.dispatch import IMPLEMENTATIONS
 
 # Each section has a process to itself, and this one starts no back end: a TPU serves one process.
 WORKER = [sys.executable, "-X", "faulthandler", "-u", "-m", "jax_layernorm", "--worker"]
@@ -45,9 +45,9 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _run_worker(section: str) -> int:
     from jax_layernorm import LayerNorm, RMSNorm  # only workers import Flax
-    from jax_layernorm._src import self_check
+    from jax_layernorm._src.self_check import sections
 
-    is_correct = self_check.run_section(section, {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm})
+    is_correct = sections.run_section(section, {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm})
     return 0 if is_correct else WRONG_VALUES
 
 

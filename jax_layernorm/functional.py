@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_layernorm._src import integers, reduced, statistics, validation
-from jax_layernorm._src.activations import Activation
-from jax_layernorm._src.entry import Options, call_layer
-from jax_layernorm._src.operands import Inputs, get_compute_dtype
-from jax_layernorm._src.validation import Axes, Implementation
-from jax_layernorm._src.xla import rounding
+from jax_layernorm._src.backends.xla import rounding
+from jax_layernorm._src.core import statistics
+from jax_layernorm._src.core.activations import Activation
+from jax_layernorm._src.core.operands import Inputs, get_compute_dtype
+from jax_layernorm._src.frontend import integers, validation
+from jax_layernorm._src.frontend.entry import Options, call_layer
+from jax_layernorm._src.frontend.validation import Axes, Implementation
+from jax_layernorm._src.primitives import reduced
 
 DEFAULT_EPSILON = 1e-8  # mlpack's
 DEFAULT_RMS_EPSILON = 1e-6  # Flax's
@@ -193,7 +195,7 @@ def _moments(
     operand: jax.Array, axis: tuple[int, ...], digits: list[jax.Array] | None
 ) -> tuple[jax.Array, jax.Array]:
     """`digits` replace an `operand` that has wrapped."""
-    x = validation.check_real("x", reduced.remove_state("x", operand))
+    x = validation.check_real("x", reduced.strip_reduced_axes("x", operand))
     dtype = get_compute_dtype(x.dtype)
     samples = statistics.Samples(
         x.shape, validation.canonicalize_reduction_axes("axis", axis, x.shape)
@@ -212,7 +214,9 @@ def _moments(
     if integers.is_wide_integer(x):
         shifted = compute_statistics(integers.subtract_maximum(digits, samples.axes, dtype))
     variance = shifted.variance / shifted.prescale / shifted.prescale
-    return reduced.restore_state(mean, operand), reduced.restore_state(variance, operand)
+    return reduced.restore_reduced_axes(mean, operand), reduced.restore_reduced_axes(
+        variance, operand
+    )
 
 
 def _build_options(

@@ -8,10 +8,10 @@ import jax
 from flax import linen as nn
 from jax.typing import ArrayLike
 
-from jax_layernorm._src import flax_support, validation
-from jax_layernorm._src.acceleration import AccelerationContext
-from jax_layernorm._src.activations import Activation
-from jax_layernorm._src.operands import Inputs
+from jax_layernorm._src.core.activations import Activation
+from jax_layernorm._src.core.operands import Inputs
+from jax_layernorm._src.frontend import flax_support, validation
+from jax_layernorm._src.frontend.acceleration import AccelerationContext
 from jax_layernorm.functional import DEFAULT_EPSILON
 
 

@@ -11,8 +11,9 @@ from flax.nnx.nn import dtypes
 from flax.typing import Axes, PromoteDtypeFn
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_layernorm._src import activations, flax_support, validation
-from jax_layernorm._src.operands import Inputs
+from jax_layernorm._src.core import activations
+from jax_layernorm._src.core.operands import Inputs
+from jax_layernorm._src.frontend import flax_support, validation
 from jax_layernorm.functional import DEFAULT_EPSILON, DEFAULT_RMS_EPSILON
 
 

@@ -6,8 +6,9 @@ import gpu_interpreter
 import jax
 import pytest
 
-from jax_layernorm._src import dispatch, validation
-from jax_layernorm._src.xla.backend import XlaBackend
+from jax_layernorm._src.backends import dispatch
+from jax_layernorm._src.backends.xla.backend import XlaBackend
+from jax_layernorm._src.frontend import validation
 
 # Test workers share a GPU, if there is one.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

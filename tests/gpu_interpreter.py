@@ -9,12 +9,12 @@ from unittest import mock
 
 import jax
 
-from jax_layernorm._src import dispatch
-from jax_layernorm._src.backend import Card
-from jax_layernorm._src.mosaic_gpu import MosaicGpuBackend
+from jax_layernorm._src.backends import dispatch
+from jax_layernorm._src.backends.interface import GpuSpec
+from jax_layernorm._src.backends.mosaic_gpu import MosaicGpuBackend
 
 # On a GPU this small, a few dozen rows give each block several tiles.
-_SMALL_CARD = Card(multiprocessor_count=1)
+_SMALL_CARD = GpuSpec(multiprocessor_count=1)
 
 # The interpreter has one global memory, and must not see the caller's mesh, which is per thread.
 _worker = ThreadPoolExecutor(1)
@@ -50,7 +50,7 @@ def _types(tree):
 
 @cache
 def _compile(method, backend, types):
-    backend = MosaicGpuBackend(backend.target._replace(card=_SMALL_CARD), backend.config)
+    backend = MosaicGpuBackend(backend.target._replace(gpu=_SMALL_CARD), backend.config)
     return _worker.submit(interpreted, partial(method, backend), *types).result()
 
 

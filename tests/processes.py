@@ -4,9 +4,30 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
+
+SCRIPTS = Path(__file__).parent / "scripts"
 
 
-def start(script, *arguments, **environment):
+def start_script(name, *arguments, **environment):
+    """Starts tests/scripts/`name`, which can import the package and the tests' helper modules."""
+    overrides = {variable: str(value) for variable, value in environment.items()}
+    search_path = [str(SCRIPTS.parents[1]), str(SCRIPTS.parent), os.environ.get("PYTHONPATH")]
+    defaults = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(filter(None, search_path))}
+    return subprocess.Popen(
+        [sys.executable, SCRIPTS / name, *map(str, arguments)],
+        env=os.environ | defaults | overrides,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def run_script(name, *arguments, **environment):
+    return read_stdout(start_script(name, *arguments, **environment))
+
+
+def start_python(script, *arguments, **environment):
     overrides = {name: str(value) for name, value in environment.items()}
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)],
@@ -17,7 +38,7 @@ def start(script, *arguments, **environment):
     )
 
 
-def output(process):
+def read_stdout(process):
     """Returns the stdout of `process`, which must exit with status 0."""
     try:
         stdout, stderr = process.communicate(timeout=300)
@@ -28,4 +49,4 @@ def output(process):
 
 
 def run_python(script, *arguments, **environment):
-    return output(start(script, *arguments, **environment))
+    return read_stdout(start_python(script, *arguments, **environment))

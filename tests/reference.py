@@ -38,7 +38,7 @@ def mlpack(x, gamma, beta, dy, axis=-1, epsilon=1e-8, center=True, mask=None):
     return y, dx, (dy * xhat).sum(sample_axes), dy.sum(sample_axes)
 
 
-def formula(x, scale=None, bias=None, *, axis=-1, epsilon=1e-8, center=True):
+def apply_formula(x, scale=None, bias=None, *, axis=-1, epsilon=1e-8, center=True):
     """The layer as plain jax.numpy, for JAX to transform. `axis` is one int."""
     centered = x - x.mean(axis, keepdims=True) if center else x
     y = centered / jnp.sqrt((centered**2).mean(axis, keepdims=True) + epsilon)
@@ -47,7 +47,7 @@ def formula(x, scale=None, bias=None, *, axis=-1, epsilon=1e-8, center=True):
     return y if bias is None else y + jnp.expand_dims(bias, sample_axes)
 
 
-def run(x, scale, bias, dy, mask=None, **options):
+def run_vjp(x, scale, bias, dy, mask=None, **options):
     """Our y, dx, dscale and dbias. Calls with equal types and options share a compiled program."""
     overrides = frozenset(option for option in options.items() if not _is_default(*option))
     return _run_step(overrides, x, scale, bias, dy, mask)
@@ -64,7 +64,7 @@ def _run_step(options, x, scale, bias, dy, mask):
     return y, *pullback(dy.astype(y.dtype))
 
 
-def assert_right(actual, expected, tolerance=1e-5, name=""):
+def assert_close(actual, expected, tolerance=1e-5, name=""):
     """Within `tolerance` of the largest expected value; for 16-bit types, within one ulp of it.
 
     A tolerance of zero requires equality in any type.
@@ -84,7 +84,9 @@ def assert_right(actual, expected, tolerance=1e-5, name=""):
     )
 
 
-def check(x, implementation, scale=None, bias=None, dy=None, dtype=None, **options):
+def assert_matches_reference(
+    x, implementation, scale=None, bias=None, dy=None, dtype=None, **options
+):
     """Compares y and every gradient with mlpack's equations, and returns the actual values.
 
     Parameters and dy that are not given are drawn at random.
@@ -92,16 +94,16 @@ def check(x, implementation, scale=None, bias=None, dy=None, dtype=None, **optio
     axes = sorted(a % x.ndim for a in np.atleast_1d(options.get("axis", -1)))
     feature_shape = [x.shape[a] for a in axes]
     parameter_dtype = np.float64 if x.dtype == np.float64 else np.float32
-    scale = 1 + normal(feature_shape, parameter_dtype, seed=1) / 4 if scale is None else scale
-    bias = normal(feature_shape, parameter_dtype, seed=2) if bias is None else bias
-    dy = normal(x.shape, dtype or x.dtype, seed=3) if dy is None else dy
-    actual = run(x, scale, bias, dy, implementation=implementation, dtype=dtype, **options)
+    scale = 1 + draw_normal(feature_shape, parameter_dtype, seed=1) / 4 if scale is None else scale
+    bias = draw_normal(feature_shape, parameter_dtype, seed=2) if bias is None else bias
+    dy = draw_normal(x.shape, dtype or x.dtype, seed=3) if dy is None else dy
+    actual = run_vjp(x, scale, bias, dy, implementation=implementation, dtype=dtype, **options)
     actual = jax.device_get(actual)  # each operation on a jax.Array would compile a program
     expected = mlpack(x, scale, bias, dy, **options)
     tolerances = [1e-12] * 4 if parameter_dtype == np.float64 else [1e-5, 1e-4, 1e-4, 1e-4]
     names = ["y", "dx", "dscale", "dbias"]
     for arguments in zip(actual, expected, tolerances, names, strict=True):
-        assert_right(*arguments)
+        assert_close(*arguments)
     assert [a.dtype for a in actual] == [dtype or x.dtype, x.dtype, scale.dtype, bias.dtype]
     return actual
 
@@ -112,14 +114,14 @@ def assert_trees_close(actual, expected, tolerance=2e-5):
         jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True
     ):
         assert actual_leaf.dtype == expected_leaf.dtype
-        assert_right(actual_leaf, expected_leaf, tolerance)
+        assert_close(actual_leaf, expected_leaf, tolerance)
 
 
-def normal(shape, dtype=np.float32, seed=0):
+def draw_normal(shape, dtype=np.float32, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
-def kernel_calls(function, *arguments):
+def count_kernel_calls(function, *arguments):
     """The numbers of forward and backward calls of the CPU kernel in the compiled program."""
     if not isinstance(function, jax.stages.Wrapped):  # a second jit would compile it again
         function = jax.jit(function)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from processes import run_python
-from reference import normal
+from reference import draw_normal
 
 import jax_layernorm as ln
 
@@ -39,19 +39,24 @@ def test_snippets(page, request, tmp_path, monkeypatch):
     names = {}
     if page.name == "gpu.md":
         request.getfixturevalue("gpu_kernels")
-        names = {"ln": ln, "x": normal((8, 64)), "residual": normal((8, 64)), **ln.init(64)}
+        names = {
+            "ln": ln,
+            "x": draw_normal((8, 64)),
+            "residual": draw_normal((8, 64)),
+            **ln.init(64),
+        }
     if page.name == "mlpack-files.md":
         shutil.copy(ROOT / "tests/data/archives/pre4_layer.json", "layer.json")
         shutil.copy(ROOT / "tests/data/archives/v47_ffn.bin", "model.bin")
         Path("weights.csv").write_text("1\n2\n3\n4\n")
-        names = {"x": normal((5, 3))}
+        names = {"x": draw_normal((5, 3))}
     for snippet in snippets(page):
         exec(snippet, names)
     assert "y" in names or "gradients" in names
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_links_resolve(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / (target or page.name)
         assert path.exists(), target

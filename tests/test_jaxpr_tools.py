@@ -10,14 +10,14 @@ import pytest
 from jax.experimental import checkify, jet, roofline
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from reference import assert_right, normal
+from reference import assert_close, draw_normal
 
 import jax_layernorm as ln
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
 PAGE = Path(__file__).parents[1] / "docs" / "transforms.md"
-X = normal((64, 128))
+X = draw_normal((64, 128))
 X_TYPE = jax.ShapeDtypeStruct(X.shape, X.dtype)
 
 
@@ -41,7 +41,7 @@ def lower_for_platform(platform, function):
 
 def test_the_pallas_interpreter_runs_the_layer_and_the_formula(formula):
     for norm in (ln.layer_norm, formula):
-        assert_right(build_pallas_call(norm, interpret=True)(X), ln.layer_norm(X))
+        assert_close(build_pallas_call(norm, interpret=True)(X), ln.layer_norm(X))
 
 
 def test_only_the_formula_lowers_in_a_tpu_kernel(formula):
@@ -75,9 +75,9 @@ def test_cost_analysis_counts_only_xla():
 
 
 def test_jet_expands_only_the_formula(formula):
-    direction = normal(X.shape, seed=1)
+    direction = draw_normal(X.shape, seed=1)
     _, (tangent,) = jet.jet(formula, (X,), ((direction,),))
-    assert_right(tangent, jax.jvp(ln.layer_norm, (X,), (direction,))[1], 1e-4)
+    assert_close(tangent, jax.jvp(ln.layer_norm, (X,), (direction,))[1], 1e-4)
     with pytest.raises(KeyError, match="layer_norm_forward"):
         jet.jet(ln.layer_norm, (X,), ((direction,),))
 

@@ -15,19 +15,19 @@ import pytest
 from flax import linen as nn
 from flax_options import CASES, COMMON, MASK, NORMS, SHAPE
 from processes import run_python
-from reference import assert_trees_close, kernel_calls, normal
+from reference import assert_trees_close, count_kernel_calls, draw_normal
 
 import jax_layernorm as ln
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
-X, KEY = normal(SHAPE), jax.random.key(0)
+X, KEY = draw_normal(SHAPE), jax.random.key(0)
 
 
 def outcome(module, x=X, **keywords):
     variables = module.init(KEY, x)
     y, pullback = jax.vjp(lambda v, x: module.apply(v, x, **keywords), variables, x)
-    return variables, y, pullback(normal(y.shape, y.dtype, seed=1))
+    return variables, y, pullback(draw_normal(y.shape, y.dtype, seed=1))
 
 
 class Model(nn.Module):
@@ -84,7 +84,7 @@ def test_arguments_are_flax_s_in_flax_s_order(norm, epsilon):
 def test_implementation(norm, choice, calls, cpu):
     module = getattr(ln, norm)(implementation=choice)
     assert module in {module}
-    assert kernel_calls(module.init_with_output, KEY, X) == (calls, 0)
+    assert count_kernel_calls(module.init_with_output, KEY, X) == (calls, 0)
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -101,7 +101,7 @@ def test_scale_offset_and_activation(norm):
 )
 def test_axis_name(norm, groups):
     def draw_parameter(key, shape, dtype):  # JAX's generator is slow to compile
-        return normal(shape, dtype, seed=2)
+        return draw_normal(shape, dtype, seed=2)
 
     def run(library):
         options = COMMON[norm] | {name: draw_parameter for name in COMMON[norm] if "init" in name}
@@ -132,7 +132,7 @@ def test_partitioning_metadata_is_kept():
 
 
 def test_a_flax_checkpoint_loads(tmp_path):
-    saved = jax.tree.map(lambda p: p + normal(p.shape), Model().init(KEY, X))
+    saved = jax.tree.map(lambda p: p + draw_normal(p.shape), Model().init(KEY, X))
     ours = Model(ln)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "model", saved)
@@ -147,8 +147,8 @@ def test_accelerate(cpu):
             return outcome(Model())
 
     assert_trees_close(accelerated(), outcome(Model()), 1e-4)
-    assert kernel_calls(accelerated) == (2, 2)
-    assert kernel_calls(lambda: outcome(Model())) == (0, 0)
+    assert count_kernel_calls(accelerated) == (2, 2)
+    assert count_kernel_calls(lambda: outcome(Model())) == (0, 0)
 
 
 @pytest.mark.parametrize("lift", [nn.remat, nn.jit])
@@ -157,7 +157,7 @@ def test_accelerate_reaches_into_lifted_modules(lift, cpu):
         with ln.linen.accelerate():
             return outcome(lift(Model)())
 
-    assert kernel_calls(accelerated)[1] == 2
+    assert count_kernel_calls(accelerated)[1] == 2
 
 
 class Step(nn.Module):
@@ -218,9 +218,12 @@ def test_the_innermost_accelerate_decides(cpu):
     step = jax.jit(applied(Step()))
     with ln.linen.accelerate("llvm"):
         with ln.linen.accelerate("xla"):
-            assert kernel_calls(step, X) == (0, 0)
-        assert kernel_calls(step, X) == (1, 0)
-        assert kernel_calls(ln.LayerNorm(implementation="xla").init_with_output, KEY, X) == (0, 0)
+            assert count_kernel_calls(step, X) == (0, 0)
+        assert count_kernel_calls(step, X) == (1, 0)
+        assert count_kernel_calls(ln.LayerNorm(implementation="xla").init_with_output, KEY, X) == (
+            0,
+            0,
+        )
 
 
 def test_accelerate_keeps_to_its_thread_and_ends_on_an_error():

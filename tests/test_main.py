@@ -11,9 +11,10 @@ from processes import run_python
 
 import jax_layernorm as ln
 from jax_layernorm import __main__ as command
-from jax_layernorm._src import flax_support, self_check
+from jax_layernorm._src.frontend import flax_support
+from jax_layernorm._src.self_check import sections
 
-SMALL = [self_check.Case("LayerNorm", "float32", (8, 64))]
+SMALL = [sections.Case("LayerNorm", "float32", (8, 64))]
 
 
 @pytest.fixture
@@ -24,9 +25,9 @@ def worker(monkeypatch):
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setattr(self_check, "CASES", SMALL)
+    monkeypatch.setattr(sections, "CASES", SMALL)
     monkeypatch.setattr(
-        self_check, "time_interleaved", lambda calls, round_count: dict.fromkeys(calls, 1.0)
+        sections, "time_interleaved", lambda calls, round_count: dict.fromkeys(calls, 1.0)
     )
 
 
@@ -35,16 +36,16 @@ def test_the_report(worker, monkeypatch, capfd):
     worker(f"""
 import sys
 from jax_layernorm import __main__
-from jax_layernorm._src import self_check
-from jax_layernorm._src.self_check import Case
-self_check.CASES = {SMALL}
+from jax_layernorm._src.self_check import sections
+from jax_layernorm._src.self_check.sections import Case
+sections.CASES = {SMALL}
 sys.exit(__main__.main(["--worker", sys.argv[1]]))""")
     assert command.main(["llvm", "default"]) == 0
     printed = capfd.readouterr().out
     assert printed.startswith(f"jax_layernorm {ln.__version__}")
     assert f"jax {jax.__version__}\n" in printed
     assert re.search(r"LayerNorm float32 8x64 .*\dx .*\dx", printed)
-    assert all(name in printed for name in self_check.HARD_DISTRIBUTIONS)
+    assert all(name in printed for name in sections.HARD_DISTRIBUTIONS)
     assert "backward float32[8, 64] on " in printed
 
 
@@ -95,13 +96,13 @@ def test_a_wrong_value_is_found(spoil, small, monkeypatch, capfd):
 def test_every_copy_of_an_accelerator_s_input_is_checked():
     expected = np.ones((2, 4))
     for wrong in (0, 2):
-        assert self_check.compute_error(jnp.ones((6, 4)).at[3, 1].set(wrong), expected) == 1
+        assert sections.compute_error(jnp.ones((6, 4)).at[3, 1].set(wrong), expected) == 1
 
 
 def test_a_refusal_is_a_row_and_no_fault(capfd):
-    case = self_check.Case("RMSNorm", "bfloat16", (8, 1))
-    assert self_check.check_case(case, {"RMSNorm": ln.RMSNorm}, "mosaic_gpu")
-    assert "cannot serve this call" in capfd.readouterr().out
+    case = sections.Case("RMSNorm", "bfloat16", (8, 1))
+    assert sections.check_case(case, {"RMSNorm": ln.RMSNorm}, "mosaic_gpu")
+    assert "does not support this call" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize("arguments", [["cuda"], ["--timeout", "0"]])

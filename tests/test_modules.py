@@ -12,13 +12,13 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 from flax_options import COMMON, MASK, NORMS, SHAPE
-from reference import assert_trees_close, kernel_calls, normal
+from reference import assert_trees_close, count_kernel_calls, draw_normal
 
 import jax_layernorm as ln
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
-X, RESIDUAL = normal((2, *SHAPE))
+X, RESIDUAL = draw_normal((2, *SHAPE))
 KEY = jax.random.key(0)
 MODULES = [ln.LayerNorm, ln.RMSNorm, ln.nnx.LayerNorm, ln.nnx.RMSNorm]
 each_module = pytest.mark.parametrize("cls", MODULES, ids=lambda c: f"{c.__module__}.{c.__name__}")
@@ -56,7 +56,7 @@ def test_residual_is_one_kernel_call_each_way(cls, cpu):
     fused = jit_step(add_in_module, module)
     unfused = jit_step(add_then_normalize, module)
     assert_trees_close(fused(X, RESIDUAL), unfused(X, RESIDUAL))
-    assert kernel_calls(fused, X, RESIDUAL) == (1, 1)
+    assert count_kernel_calls(fused, X, RESIDUAL) == (1, 1)
 
 
 @pytest.mark.parametrize("cls", [ln.LayerNorm, ln.nnx.RMSNorm])

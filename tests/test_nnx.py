@@ -12,13 +12,13 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 from flax_options import CASES, COMMON, MASK, NORMS, SHAPE
-from reference import assert_trees_close, kernel_calls, normal
+from reference import assert_trees_close, count_kernel_calls, draw_normal
 
 import jax_layernorm as ln
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
-X = normal(SHAPE)
+X = draw_normal(SHAPE)
 
 
 def build(layer, **options):
@@ -29,7 +29,7 @@ def build(layer, **options):
 def outcome(module, x=X, **keywords):
     graph, state = nnx.split(module)
     y, pullback = jax.vjp(lambda s, x: nnx.merge(graph, s)(x, **keywords), state, x)
-    return state, y, pullback(normal(y.shape, y.dtype, seed=1))
+    return state, y, pullback(draw_normal(y.shape, y.dtype, seed=1))
 
 
 def make_model(library=nnx, seed=0):
@@ -67,7 +67,7 @@ def test_defaults(norm, epsilon):
 def test_implementation(norm, choice, calls, cpu):
     built = build(getattr(ln.nnx, norm), implementation=choice)
     for module in (built, ln.nnx.accelerate(build(getattr(nnx, norm)), choice)):
-        assert kernel_calls(lambda module, x: module(x), module, X) == (calls, 0)
+        assert count_kernel_calls(lambda module, x: module(x), module, X) == (calls, 0)
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -124,7 +124,7 @@ def test_accelerate(cpu):
     model = make_model()
     accelerated = ln.nnx.accelerate(model)
     assert_trees_close(outcome(accelerated), outcome(model), 1e-4)
-    assert kernel_calls(lambda: outcome(accelerated)) == (3, 3)
+    assert count_kernel_calls(lambda: outcome(accelerated)) == (3, 3)
     assert accelerated.layers[0] is accelerated.layers[2]
     assert accelerated.layers[0].scale is model.layers[0].scale
     assert type(model.layers[0]) is nnx.LayerNorm
@@ -211,4 +211,4 @@ def test_mistakes(call, error, message):
 @pytest.mark.parametrize(("choice", "call_count"), [(None, 1), ("xla", 0)])
 def test_accelerate_passes_on_the_implementation(choice, call_count, cpu):
     model = ln.nnx.accelerate(nnx.LayerNorm(SHAPE[-1], rngs=nnx.Rngs(0)), choice)
-    assert kernel_calls(lambda x: model(x), X) == (call_count, 0)
+    assert count_kernel_calls(lambda x: model(x), X) == (call_count, 0)

@@ -6,14 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import assert_right, assert_trees_close, formula, kernel_calls, normal
+from reference import (
+    apply_formula,
+    assert_close,
+    assert_trees_close,
+    count_kernel_calls,
+    draw_normal,
+)
 
 import jax_layernorm as ln
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
 SHAPE = (2, 5, 3, 64)
-X, DY = normal(SHAPE), normal(SHAPE, seed=3)
+X, DY = draw_normal(SHAPE), draw_normal(SHAPE, seed=3)
 PARAMETERS = {
     "adaLN": [(2, 1, 1, 64)] * 2,
     "heads": [(3, 64)] * 2,
@@ -26,7 +32,7 @@ PARAMETERS = {
 
 def plain(x, scale, bias, scale_offset=0.0, activation=jnp.asarray, **options):
     scale, bias = (jnp.broadcast_to(parameter, x.shape) for parameter in (scale, bias))
-    return activation(formula(x, **options) * (scale + scale_offset) + bias)
+    return activation(apply_formula(x, **options) * (scale + scale_offset) + bias)
 
 
 def step(layer, x, scale, bias):
@@ -35,7 +41,7 @@ def step(layer, x, scale, bias):
 
 
 def parameters(shapes):
-    return [normal(shape, seed=seed + 1) for seed, shape in enumerate(shapes)]
+    return [draw_normal(shape, seed=seed + 1) for seed, shape in enumerate(shapes)]
 
 
 @cache
@@ -62,7 +68,7 @@ def test_broadcast_parameters_on_an_inner_axis(shape, implementation):
 
 
 def normalize_trailing_axes(x, scale, bias, *, axis):
-    xhat = formula(x.reshape(*SHAPE[: axis[0]], -1)).reshape(SHAPE)
+    xhat = apply_formula(x.reshape(*SHAPE[: axis[0]], -1)).reshape(SHAPE)
     return xhat * jnp.broadcast_to(scale, SHAPE) + jnp.broadcast_to(bias, SHAPE)
 
 
@@ -95,7 +101,7 @@ def test_the_gradient_of_a_scalar_is_summed_in_float32(implementation):
     dy[:, 0] = 256, 1  # 257 has no bfloat16
     dy[0, 1] = -256
     layer = partial(
-        ln.layer_norm, normal((2, 64), jnp.bfloat16), None, implementation=implementation
+        ln.layer_norm, draw_normal((2, 64), jnp.bfloat16), None, implementation=implementation
     )
     assert_trees_close(jax.vjp(layer, jnp.bfloat16(0))[1](dy)[0], jnp.bfloat16(1), 0)
 
@@ -108,18 +114,18 @@ def test_adaln_and_heads_are_one_kernel_call_with_no_copy(name, cpu):
         return y, pullback(x)
 
     arguments = [np.tile(X, (1, 400, 1, 1)), *parameters(PARAMETERS[name])]
-    assert kernel_calls(training, *arguments) == (1, 1)
+    assert count_kernel_calls(training, *arguments) == (1, 1)
     memory = training.lower(*arguments).compile().memory_analysis()
     assert memory.temp_size_in_bytes < arguments[0].nbytes / 4
 
 
 def test_a_parameter_with_the_shape_of_the_axes_lies_along_them():
-    x, scale = normal((4, 4)), normal(4)
-    assert_right(ln.layer_norm(x, scale, axis=0), formula(x, scale, axis=0))
+    x, scale = draw_normal((4, 4)), draw_normal(4)
+    assert_close(ln.layer_norm(x, scale, axis=0), apply_formula(x, scale, axis=0))
 
 
 def test_the_gradient_of_a_repeated_parameter_is_summed_in_float32(implementation):
-    x, dy = normal((3, 2, 64), jnp.bfloat16), np.zeros((3, 2, 64), jnp.bfloat16)
+    x, dy = draw_normal((3, 2, 64), jnp.bfloat16), np.zeros((3, 2, 64), jnp.bfloat16)
     dy[0, 0], dy[0, 1], dy[1, 0] = 256, 1, -256  # 257 has no bfloat16
     layer = partial(ln.layer_norm, x, x[:, :1], implementation=implementation)
     np.testing.assert_array_equal(jax.vjp(layer, x[0, 0])[1](dy)[0], np.ones(64))
@@ -128,8 +134,8 @@ def test_the_gradient_of_a_repeated_parameter_is_summed_in_float32(implementatio
 def test_a_small_offset_from_one_is_not_rounded_away(implementation):
     options = {"scale_offset": 1.0, "implementation": implementation}
     scale = jnp.full(64, 0.002, jnp.bfloat16)
-    assert_right(ln.layer_norm(X, scale, **options), formula(X) * (1 + float(scale[0])))
-    assert_right(ln.layer_norm(X, **options), formula(X))
+    assert_close(ln.layer_norm(X, scale, **options), apply_formula(X) * (1 + float(scale[0])))
+    assert_close(ln.layer_norm(X, **options), apply_formula(X))
 
 
 def test_an_unfused_activation(implementation):
@@ -151,7 +157,7 @@ def test_an_activation_may_close_over_a_tracer():
     def ours(slope):
         return ln.layer_norm(X, activation=partial(jax.nn.leaky_relu, negative_slope=slope)).sum()
 
-    assert_right(jax.grad(ours)(0.1), jnp.minimum(formula(X), 0).sum())
+    assert_close(jax.grad(ours)(0.1), jnp.minimum(apply_formula(X), 0).sum())
 
 
 def penalty(layer, *arguments):

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from reference import assert_trees_close, normal
+from reference import assert_trees_close, draw_normal
 
 import jax_layernorm as ln
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
 PAGE = Path(__file__).parents[1] / "docs" / "migrating.md"
-X = normal((64, 256), jnp.bfloat16)
-WEIGHT = normal(256, jnp.bfloat16, seed=1)
+X = draw_normal((64, 256), jnp.bfloat16)
+WEIGHT = draw_normal(256, jnp.bfloat16, seed=1)
 
 
 @pytest.fixture(autouse=True)
@@ -63,8 +63,8 @@ def test_group_norm(group_count):
         return jnp.moveaxis(y, -1, 1)
 
     def run_step(layer):
-        x, dy = normal((2, 2, 6, 4, 5))
-        y, pullback = jax.vjp(lambda *a: layer(*a, group_count), x, *normal((2, 6), seed=1))
+        x, dy = draw_normal((2, 2, 6, 4, 5))
+        y, pullback = jax.vjp(lambda *a: layer(*a, group_count), x, *draw_normal((2, 6), seed=1))
         return y, pullback(dy)
 
     run_step = jax.jit(run_step, static_argnums=0)

@@ -12,7 +12,8 @@ import pytest
 from flax import nnx
 
 import jax_layernorm as ln
-from jax_layernorm._src import dispatch, validation
+from jax_layernorm._src.backends import dispatch
+from jax_layernorm._src.frontend import validation
 
 ROOT = Path(__file__).parents[1]
 CORRECT = """

@@ -52,7 +52,7 @@ jobs:
       - run: >-
           python -m pip install jax==0.11.2 flax llvmlite absl-py pytest pytest-timeout pytest-xdist
           optax cloudpickle orbax-checkpoint
-      - run: python -m pytest -n auto tests/src/mosaic_gpu tests/test_nnx.py
+      - run: python -m pytest -n auto tests/src/backends/mosaic_gpu tests/test_nnx.py
       - run: .ci/gpu "$RUNNER_TEMP/rehearsal"
 
   lint:

@@ -18,7 +18,7 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.gpu import hlo
 from benchmarks.gpu.cards import CARDS, get_offline_devices
 from benchmarks.programs import jit_step
-from jax_layernorm._src.timing import print_header, print_row
+from jax_layernorm._src.self_check.timing import print_header, print_row
 
 # Per norm, beyond Flax's. Split features are allowed `_SPLIT_ALLOWANCE` times as much.
 MAX_EXTRA_PASSES = 0.5

@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from reference import normal
+from reference import draw_normal
 
 import jax_layernorm as ln
 
@@ -30,10 +30,10 @@ def assert_fused_equals_separate(activation, arguments, dy, **options):
 
 @ACTIVATIONS
 def test_a_bias_that_is_not_finite(activation, implementation):
-    bias = np.float32([-np.inf, np.inf, np.nan, *normal(61)])
-    arguments = normal((3, 64)), normal(64, seed=1), bias
+    bias = np.float32([-np.inf, np.inf, np.nan, *draw_normal(61)])
+    arguments = draw_normal((3, 64)), draw_normal(64, seed=1), bias
     y, *_, (dx, _, _) = assert_fused_equals_separate(
-        activation, arguments, normal((3, 64), seed=2), implementation=implementation
+        activation, arguments, draw_normal((3, 64), seed=2), implementation=implementation
     )
     if activation is jax.nn.relu:
         np.testing.assert_array_equal(y[0, :3], [0, np.inf, np.nan])
@@ -41,22 +41,22 @@ def test_a_bias_that_is_not_finite(activation, implementation):
 
 
 def test_relu_stops_a_cotangent_that_is_not_finite(implementation):
-    bias = np.float32([-100, -100, *normal(62)])
-    dy = normal((3, 64), seed=2)
+    bias = np.float32([-100, -100, *draw_normal(62)])
+    dy = draw_normal((3, 64), seed=2)
     dy[:, :2] = np.inf, np.nan
     layer = partial(ln.layer_norm, activation=jax.nn.relu, implementation=implementation)
-    _, pullback = jax.vjp(layer, normal((3, 64)), np.ones_like(bias), bias)
+    _, pullback = jax.vjp(layer, draw_normal((3, 64)), np.ones_like(bias), bias)
     assert all(np.isfinite(gradient).all() for gradient in pullback(dy))
 
 
 @ACTIVATIONS
 @pytest.mark.no_gpu_kernel("mask must be None")
 def test_masked_padding_that_overflows(activation, implementation):
-    x = normal((3, 64))
+    x = draw_normal((3, 64))
     x[:, :5] = -3e38, 3e38, -np.inf, np.inf, np.nan
     mask = np.arange(64) >= 5
-    arguments = x, np.full(64, 8, np.float32), normal(64, seed=1)
-    dy = normal(x.shape, seed=2) * mask[None]
+    arguments = x, np.full(64, 8, np.float32), draw_normal(64, seed=1)
+    dy = draw_normal(x.shape, seed=2) * mask[None]
     y, *_, (dx, _, _) = assert_fused_equals_separate(
         activation, arguments, dy, mask=mask, implementation=implementation
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from jax.test_util import check_grads
-from reference import normal, run
+from reference import draw_normal, run_vjp
 
 import jax_layernorm as ln
 
@@ -26,7 +26,7 @@ def test_equals_mlpack(case, axis, implementation):
     layout = np.transpose if axis == 0 else np.asarray
     x, dy = layout(case["input"]), layout(case["gy"])
     gamma, beta = np.array(case["gamma"]), np.array(case["beta"])
-    y, dx, dgamma, dbeta = run(
+    y, dx, dgamma, dbeta = run_vjp(
         x, gamma, beta, dy, axis=axis, epsilon=case["eps"], implementation=implementation
     )
     mean, variance = ln.moments(x, axis)
@@ -50,5 +50,5 @@ def test_equals_mlpack(case, axis, implementation):
 @pytest.mark.usefixtures("unoptimized")
 def test_finite_differences(center, implementation):
     layer = partial(ln.layer_norm, center=center, implementation=implementation)
-    arguments = [normal(shape, np.float64, seed) for seed, shape in enumerate([(3, 7), 7, 7])]
+    arguments = [draw_normal(shape, np.float64, seed) for seed, shape in enumerate([(3, 7), 7, 7])]
     check_grads(layer, arguments, order=2, eps=1e-6)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import assert_right, check, mlpack, normal, run
+from reference import assert_close, assert_matches_reference, draw_normal, mlpack, run_vjp
 
 import jax_layernorm as ln
 
@@ -28,17 +28,17 @@ def batch(sample, axis, dtype=F32):
     "sample",
     [
         40000 + np.tile(np.arange(4), 16),
-        1000 + normal(768),
-        -1e6 + normal(768),
-        3 + normal(768),
+        1000 + draw_normal(768),
+        -1e6 + draw_normal(768),
+        3 + draw_normal(768),
         np.r_[np.full(767, F32(1234.567)), np.nextafter(F32(1234.567), F32(2000))],
-        np.r_[1000 + normal(767), 0],
-        np.r_[normal(767), 1e6],
+        np.r_[1000 + draw_normal(767), 0],
+        np.r_[draw_normal(767), 1e6],
     ],
     ids=["40000", "1000", "-1e6", "3", "one_ulp_apart", "offset_and_zero", "outlier"],
 )
 def test_large_offset(sample, axis, implementation):
-    check(batch(sample, axis), implementation, axis=axis)
+    assert_matches_reference(batch(sample, axis), implementation, axis=axis)
 
 
 @pytest.mark.parametrize("step", [1, 1e5])
@@ -52,8 +52,8 @@ def test_four_evenly_spaced_values(step, implementation):
 def test_constant_sample_gives_exactly_the_bias(axis, implementation):
     values = F32([1234.567, 0.1, -7, 0, 1e-25, 1e12, 1e19, 1e30, -3e38, 3.4e38] * 2)
     x = np.repeat(values[:, None], 768, 1)
-    bias = np.where(np.arange(768) % 2, normal(768), 0)
-    y, *_ = check(x if axis == -1 else x.T, implementation, bias=bias, axis=axis)
+    bias = np.where(np.arange(768) % 2, draw_normal(768), 0)
+    y, *_ = assert_matches_reference(x if axis == -1 else x.T, implementation, bias=bias, axis=axis)
     np.testing.assert_array_equal(y if axis == -1 else y.T, np.broadcast_to(bias, x.shape))
 
 
@@ -61,8 +61,8 @@ def test_constant_sample_gives_exactly_the_bias(axis, implementation):
 @pytest.mark.parametrize("size", [1e14, 1e19, 1e30])
 def test_huge_values(size, center, axis, implementation):
     x = batch(np.tile([1, -1, 2, -2], 16) * size, axis)
-    check(x, implementation, axis=axis, center=center)
-    check(x + F32(1000 * size), implementation, axis=axis, center=center)
+    assert_matches_reference(x, implementation, axis=axis, center=center)
+    assert_matches_reference(x + F32(1000 * size), implementation, axis=axis, center=center)
 
 
 @pytest.mark.parametrize("center", [True, False])
@@ -71,73 +71,83 @@ def test_huge_values(size, center, axis, implementation):
     [(1e11, 1e28, 1e-8), (1e-12, 1e-28, 0), (1e30, 1e30, 1e-8), (1e-30, 1e-30, 0)],
 )
 def test_dy_times_x_outside_the_range(size, upstream, epsilon, center, axis, implementation):
-    x, dy = batch(normal(64) * size, axis), batch(normal(64, seed=1) * upstream, axis)
-    check(x, implementation, dy=dy, axis=axis, epsilon=epsilon, center=center)
+    x, dy = batch(draw_normal(64) * size, axis), batch(draw_normal(64, seed=1) * upstream, axis)
+    assert_matches_reference(x, implementation, dy=dy, axis=axis, epsilon=epsilon, center=center)
 
 
 @pytest.mark.parametrize("rest", [0, 1000, 1e-20, 1e25])
 def test_the_start_of_a_sample_says_little_of_the_rest(rest, axis, implementation):
-    x = np.r_[np.full(96, 3.0), rest * (1 + normal(672) / 1000)]
-    check(batch(x, axis), implementation, axis=axis)
+    x = np.r_[np.full(96, 3.0), rest * (1 + draw_normal(672) / 1000)]
+    assert_matches_reference(batch(x, axis), implementation, axis=axis)
 
 
 def test_values_spanning_the_whole_float32_range(axis, implementation):
     x = batch(np.r_[np.full(63, 3.3e38), -3.3e38], axis)
     y = ln.layer_norm(x, axis=axis, implementation=implementation)
-    assert_right(y, mlpack(x, np.ones(64), np.zeros(64), x, axis)[0])
+    assert_close(y, mlpack(x, np.ones(64), np.zeros(64), x, axis)[0])
 
 
 @pytest.mark.parametrize(("size", "epsilon"), [(1e-30, 0), (1e-20, 0), (1e-30, 1e-8), (1e-4, 1e-8)])
 def test_tiny_values(size, epsilon, axis, implementation):
-    check(batch(normal(64) * size, axis), implementation, axis=axis, epsilon=epsilon)
+    assert_matches_reference(
+        batch(draw_normal(64) * size, axis), implementation, axis=axis, epsilon=epsilon
+    )
 
 
 @pytest.mark.parametrize(("size", "upstream"), [(1e-30, 1), (1.2e7, 1e-6)])
 def test_a_mean_of_exactly_zero(size, upstream, implementation):
     x = batch(np.tile([size, -size], 32), -1)
-    check(x, implementation, dy=normal(x.shape) * F32(upstream), epsilon=0)
+    assert_matches_reference(x, implementation, dy=draw_normal(x.shape) * F32(upstream), epsilon=0)
 
 
 @pytest.mark.parametrize("size", [2.0**1000, 2.0**-900])
 @pytest.mark.no_gpu_kernel("float64")
 def test_float64_extremes(size, implementation, x64):
-    x, scale, dy = normal((3, 64), np.float64), np.ones(64), normal((3, 64), np.float64, 1)
-    y, dx, *_ = run(x * size, scale, scale, dy, epsilon=0, implementation=implementation)
+    x, scale, dy = (
+        draw_normal((3, 64), np.float64),
+        np.ones(64),
+        draw_normal((3, 64), np.float64, 1),
+    )
+    y, dx, *_ = run_vjp(x * size, scale, scale, dy, epsilon=0, implementation=implementation)
     expected_y, expected_dx, *_ = mlpack(x, scale, scale, dy, epsilon=0)
-    assert_right(y, expected_y, 1e-13)
-    assert_right(dx * size, expected_dx, 1e-13)
+    assert_close(y, expected_y, 1e-13)
+    assert_close(dx * size, expected_dx, 1e-13)
 
 
 def test_float16_zeros_and_values_whose_squares_overflow(implementation):
     x = np.float16([[0] * 64, [300, -300] * 32, [60000, -60000] * 32])
     y = ln.layer_norm(x, implementation=implementation)
     np.testing.assert_array_equal(y, np.sign(x))
-    check(x[1:], implementation)
+    assert_matches_reference(x[1:], implementation)
 
 
 def test_narrow_output_of_wide_input(implementation):
-    check(F32(np.tile([1, 2, 3, 4], (2, 16)) * 1e5), implementation, dtype=np.float16)
+    assert_matches_reference(
+        F32(np.tile([1, 2, 3, 4], (2, 16)) * 1e5), implementation, dtype=np.float16
+    )
 
 
 @pytest.mark.no_gpu_kernel("too few features")
 def test_one_feature(implementation):
     x, scale, bias, dy = F32([[1e6], [0.3]]), F32([1.7]), F32([0.3]), F32([[0.7], [1.1]])
-    y, dx, dscale, dbias = run(x, scale, bias, dy, implementation=implementation)
+    y, dx, dscale, dbias = run_vjp(x, scale, bias, dy, implementation=implementation)
     np.testing.assert_array_equal(y, [bias, bias])
     assert not dx.any() and not dscale.any()
-    assert_right(dbias, dy.sum(0))
+    assert_close(dbias, dy.sum(0))
 
 
 @pytest.mark.parametrize(("features", "center"), [(2, True), (1, False)])
 @pytest.mark.no_gpu_kernel("too few features")
 def test_one_degree_of_freedom(features, center, implementation):
-    check(normal((20, features)) * 3, implementation, center=center, epsilon=1e-7)
+    assert_matches_reference(
+        draw_normal((20, features)) * 3, implementation, center=center, epsilon=1e-7
+    )
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(4096, jnp.bfloat16), (1025, F32), (0, F32)])
 def test_bias_gradient_counts_every_row(rows, dtype, implementation):
-    x, parameter = normal((rows, 64), dtype), normal(64, dtype)
-    *_, dbias = check(x, implementation, parameter, parameter, np.ones_like(x))
+    x, parameter = draw_normal((rows, 64), dtype), draw_normal(64, dtype)
+    *_, dbias = assert_matches_reference(x, implementation, parameter, parameter, np.ones_like(x))
     np.testing.assert_array_equal(dbias, np.full(64, rows))
 
 
@@ -146,21 +156,21 @@ def test_bias_gradient_counts_every_row(rows, dtype, implementation):
 def test_a_million_samples_do_not_drift(axis, implementation):
     """The samples are equal, so the expected values follow from those of one."""
     sample_count = 1_000_003
-    sample = normal((1, 16))
-    scale = 1 + normal(16, seed=1) / 4
-    bias = normal(16, seed=2)
+    sample = draw_normal((1, 16))
+    scale = 1 + draw_normal(16, seed=1) / 4
+    bias = draw_normal(16, seed=2)
     expected = mlpack(sample, scale, bias, np.abs(sample) * F32(0.1))
     orient = np.asarray if axis == -1 else np.transpose
     x = orient(np.tile(sample, (sample_count, 1)))
-    actual = run(x, scale, bias, np.abs(x) * F32(0.1), axis=axis, implementation=implementation)
+    actual = run_vjp(x, scale, bias, np.abs(x) * F32(0.1), axis=axis, implementation=implementation)
     y, dx, dscale, dbias = jax.device_get(actual)
     assert y.shape == dx.shape == x.shape
     assert y.dtype == dx.dtype == dscale.dtype == dbias.dtype == F32
     for select_extreme in (np.min, np.max):  # every sample lies between the two
-        assert_right(select_extreme(orient(y), 0, keepdims=True), expected[0])
-        assert_right(select_extreme(orient(dx), 0, keepdims=True), expected[1], 1e-4)
-    assert_right(dscale, sample_count * expected[2], 1e-4)
-    assert_right(dbias, sample_count * expected[3], 1e-4)
+        assert_close(select_extreme(orient(y), 0, keepdims=True), expected[0])
+        assert_close(select_extreme(orient(dx), 0, keepdims=True), expected[1], 1e-4)
+    assert_close(dscale, sample_count * expected[2], 1e-4)
+    assert_close(dbias, sample_count * expected[3], 1e-4)
 
 
 @pytest.mark.large
@@ -168,16 +178,16 @@ def test_a_million_samples_do_not_drift(axis, implementation):
 @pytest.mark.no_gpu_kernel("too many features")
 @pytest.mark.xla_for("tpu")  # the CPU would add up the GPU's joint sums one by one
 def test_a_very_wide_sample_does_not_drift(shape, implementation):
-    x = np.where(normal(shape) > 0, F32(0.7), F32(0.1))
-    check(x, implementation, axis=int(np.argmax(shape)))
+    x = np.where(draw_normal(shape) > 0, F32(0.7), F32(0.1))
+    assert_matches_reference(x, implementation, axis=int(np.argmax(shape)))
 
 
 @pytest.mark.large
 @pytest.mark.no_gpu_kernel("too many features")
 @pytest.mark.xla_for("tpu")  # the CPU would add up the GPU's joint sums one by one
 def test_a_wide_sample_that_starts_far_from_its_mean(implementation):
-    x = normal((3, 32768)) + F32(np.arange(32768) < 1024) * 1000
-    check(x, implementation)
+    x = draw_normal((3, 32768)) + F32(np.arange(32768) < 1024) * 1000
+    assert_matches_reference(x, implementation)
 
 
 ROUNDED_SUMS = {
@@ -209,21 +219,23 @@ def test_xla_rounds_a_sum_that_it_fuses(kind, mask):
 def test_float16_subnormal_numbers(implementation):
     x = np.float16([np.arange(64) * 2.0**-24])
     y = ln.layer_norm(x, epsilon=0, implementation=implementation)
-    assert_right(y, mlpack(x, np.ones(64), np.zeros(64), x, epsilon=0)[0])
+    assert_close(y, mlpack(x, np.ones(64), np.zeros(64), x, epsilon=0)[0])
 
 
 def test_zero_in_scale(implementation):
-    check(normal((20, 64)), implementation, scale=F32(np.arange(64) % 3))
+    assert_matches_reference(draw_normal((20, 64)), implementation, scale=F32(np.arange(64) % 3))
 
 
 @pytest.mark.parametrize("dtype", [F32, jnp.bfloat16, np.float16])
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
 def test_a_bad_sample_leaves_the_others_unchanged(poison, dtype, axis, implementation):
-    x, dy, scale = normal((64, 64), dtype), normal((64, 64), dtype, 1), normal(64)
+    x, dy, scale = draw_normal((64, 64), dtype), draw_normal((64, 64), dtype, 1), draw_normal(64)
     poisoned = x.copy()
     poisoned[7, 7] = poison
     options = {"axis": axis, "implementation": implementation}
-    clean, dirty = jax.device_get([run(a, scale, scale, dy, **options)[:2] for a in (x, poisoned)])
+    clean, dirty = jax.device_get(
+        [run_vjp(a, scale, scale, dy, **options)[:2] for a in (x, poisoned)]
+    )
     other = 0 if axis == -1 else 1
     for before, after in zip(clean, dirty, strict=True):
         np.testing.assert_array_equal(np.delete(before, 7, other), np.delete(after, 7, other))
@@ -231,16 +243,23 @@ def test_a_bad_sample_leaves_the_others_unchanged(poison, dtype, axis, implement
 
 
 def test_the_same_call_gives_the_same_bits(implementation):
-    arguments = normal((700, 192)), normal(192), normal(192), normal((700, 192), seed=1)
-    first, second = (run(*arguments, implementation=implementation) for _ in range(2))
+    arguments = (
+        draw_normal((700, 192)),
+        draw_normal(192),
+        draw_normal(192),
+        draw_normal((700, 192), seed=1),
+    )
+    first, second = (run_vjp(*arguments, implementation=implementation) for _ in range(2))
     jax.tree.map(np.testing.assert_array_equal, first, second)
 
 
-@pytest.mark.parametrize("x", [40000 + normal(768), normal(768) * F32(1e18), np.full(9, F32(3e38))])
+@pytest.mark.parametrize(
+    "x", [40000 + draw_normal(768), draw_normal(768) * F32(1e18), np.full(9, F32(3e38))]
+)
 def test_moments(x):
     mean, variance = ln.moments(x)
-    assert_right(mean, x.astype(np.float64).mean())
-    assert_right(variance, x.astype(np.float64).var())
+    assert_close(mean, x.astype(np.float64).mean())
+    assert_close(variance, x.astype(np.float64).var())
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
@@ -249,7 +268,7 @@ def test_integers_that_differ_in_bits_that_float32_drops(dtype):
     x = np.stack([info.max - steps[::-1], info.min + steps])
     expected = np.array([[-1.34164, -0.44721, 0.44721, 1.34164]] * 2)
     with jax.enable_x64(info.bits == 64):
-        assert_right(ln.layer_norm(x), expected)
-        assert_right(ln.moments(x)[1], [1.25, 1.25])
-        assert_right(ln.layer_norm(x.reshape(1, 8), mask=np.arange(8) < 4)[:, :4], expected[:1])
-        assert_right(ln.layer_norm(x.ravel()), np.repeat([1, -1], 4))
+        assert_close(ln.layer_norm(x), expected)
+        assert_close(ln.moments(x)[1], [1.25, 1.25])
+        assert_close(ln.layer_norm(x.reshape(1, 8), mask=np.arange(8) < 4)[:, :4], expected[:1])
+        assert_close(ln.layer_norm(x.ravel()), np.repeat([1, -1], 4))

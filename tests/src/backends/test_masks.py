@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import assert_right, assert_trees_close, kernel_calls, mlpack, normal, run
+from reference import (
+    assert_close,
+    assert_trees_close,
+    count_kernel_calls,
+    draw_normal,
+    mlpack,
+    run_vjp,
+)
 
 import jax_layernorm as ln
 
@@ -21,16 +28,21 @@ F32 = np.float32
 )
 @pytest.mark.parametrize("center", [True, False])
 def test_drawn_masks(shape, mask_shape, offset, center, implementation):
-    x = offset + normal(shape)
-    arguments = x, normal(shape[-1], seed=2), normal(shape[-1], seed=3), normal(shape, seed=1)
-    mask = normal(mask_shape, seed=4) > -0.5
+    x = offset + draw_normal(shape)
+    arguments = (
+        x,
+        draw_normal(shape[-1], seed=2),
+        draw_normal(shape[-1], seed=3),
+        draw_normal(shape, seed=1),
+    )
+    mask = draw_normal(mask_shape, seed=4) > -0.5
     mask[..., -3:] = True
     options = {"mask": mask, "center": center}
-    actual = run(*arguments, implementation=implementation, **options)
+    actual = run_vjp(*arguments, implementation=implementation, **options)
     expected = mlpack(*arguments, **options)
     for case in zip(actual, expected, [1e-5, 2e-5, 2e-5, 2e-5], strict=True):
-        assert_right(*case)
-    assert_right(ln.layer_norm(*arguments[:3], implementation=implementation, **options), actual[0])
+        assert_close(*case)
+    assert_close(ln.layer_norm(*arguments[:3], implementation=implementation, **options), actual[0])
 
 
 @pytest.mark.parametrize("hidden", [np.nan, np.inf, 3e38, 5.0])
@@ -38,23 +50,23 @@ def test_drawn_masks(shape, mask_shape, offset, center, implementation):
 def test_masked_elements_do_not_reach_the_kept_ones(hidden, center, implementation):
     x = F32([[1e-2, 2e-2, 4e-2, hidden], [hidden] * 4])
     mask = np.array([[True, True, True, False], [False] * 4])
-    scale, bias, dy = normal(4, seed=1), normal(4, seed=2), normal((2, 4)) * mask
+    scale, bias, dy = draw_normal(4, seed=1), draw_normal(4, seed=2), draw_normal((2, 4)) * mask
     options = {"mask": mask, "center": center, "implementation": implementation}
-    y, dx, dscale, dbias = jax.device_get(run(x, scale, bias, dy, **options))
+    y, dx, dscale, dbias = jax.device_get(run_vjp(x, scale, bias, dy, **options))
     expected = mlpack(x[:1, :3], scale[:3], bias[:3], dy[:1, :3], center=center)
     for ours, kept in zip((y[:1, :3], dx[:1, :3], dscale[:3], dbias[:3]), expected, strict=True):
-        assert_right(ours, kept)
-    assert_right(np.asarray(ln.layer_norm(x, scale, bias, **options))[:1, :3], expected[0])
+        assert_close(ours, kept)
+    assert_close(np.asarray(ln.layer_norm(x, scale, bias, **options))[:1, :3], expected[0])
     assert not dx[~mask].any() and dscale[3] == 0 and dbias[3] == 0
     np.testing.assert_array_equal(y[1], bias)
 
 
 def test_a_sample_with_nothing_kept_has_no_gradient(implementation):
-    x, ones = normal((37, 45)), np.ones(45, F32)
-    results = run(x, ones, ones, x, mask=np.zeros(45, bool), implementation=implementation)
+    x, ones = draw_normal((37, 45)), np.ones(45, F32)
+    results = run_vjp(x, ones, ones, x, mask=np.zeros(45, bool), implementation=implementation)
     _, dx, dscale, dbias = jax.device_get(results)
     assert not dx.any() and not dscale.any()
-    assert_right(dbias, x.sum(0))
+    assert_close(dbias, x.sum(0))
 
 
 def test_masked_statistics_are_as_strict(implementation):
@@ -66,15 +78,15 @@ def test_masked_statistics_are_as_strict(implementation):
 @pytest.mark.parametrize("dtype", [np.int32, F32])
 def test_a_numeric_mask_keeps_the_nonzero_elements(dtype, implementation):
     mask = np.array([1, 0, 2, -1], dtype)
-    layer = partial(ln.layer_norm, normal((2, 4)), implementation=implementation)
+    layer = partial(ln.layer_norm, draw_normal((2, 4)), implementation=implementation)
     assert_trees_close(layer(mask=mask), layer(mask=mask != 0), 0)
 
 
 def test_a_huge_masked_element_with_a_cotangent(implementation):
     x, mask, ones = F32([[1e10, 2e10, 4e10, 1e38]]), np.arange(4) < 3, np.ones(4, F32)
     arguments = x, ones, ones, F32([[1, 2, 3, 100]])
-    actual = run(*arguments, mask=mask, implementation=implementation)
-    assert_right(actual[1], mlpack(*arguments, mask=mask)[1])
+    actual = run_vjp(*arguments, mask=mask, implementation=implementation)
+    assert_close(actual[1], mlpack(*arguments, mask=mask)[1])
 
 
 @pytest.mark.parametrize("center", [True, False])
@@ -84,11 +96,13 @@ def test_a_kept_infinity_shows(center, implementation):
 
 
 def test_a_mapped_mask_is_one_kernel_call(cpu):
-    x, masks, scale = normal((7, 45)), normal((3, 7, 45), seed=1) > -1, normal(45)
+    x, masks, scale = draw_normal((7, 45)), draw_normal((3, 7, 45), seed=1) > -1, draw_normal(45)
 
     def step(implementation, masks):
-        each = jax.vmap(lambda m: run(x, scale, scale, x, mask=m, implementation=implementation))
+        each = jax.vmap(
+            lambda m: run_vjp(x, scale, scale, x, mask=m, implementation=implementation)
+        )
         return each(masks)
 
-    assert kernel_calls(partial(step, None), masks) == (1, 1)
+    assert count_kernel_calls(partial(step, None), masks) == (1, 1)
     assert_trees_close(step(None, masks), step("xla", masks))

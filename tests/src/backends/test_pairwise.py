@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from pairwise import contains, list_pairs, sample_cases
-from reference import assert_right, mlpack, normal
+from reference import assert_close, draw_normal, mlpack
 
 import jax_layernorm as ln
 
@@ -95,17 +95,17 @@ def draw_arguments(case):
     mean = 0
     if case["mean"] == "large_mean":
         mean = 30 if x_dtype.itemsize == 2 else 1000
-    inputs = {"x": (mean + normal(shape, np.float64)).astype(x_dtype)}
-    cotangents = {"y": normal(shape, y_dtype, seed=1)}
+    inputs = {"x": (mean + draw_normal(shape, np.float64)).astype(x_dtype)}
+    cotangents = {"y": draw_normal(shape, y_dtype, seed=1)}
     if case["residual"] == "residual":
-        inputs["residual"] = normal(shape, x_dtype, seed=2)
-        cotangents["residual_out"] = normal(shape, x_dtype, seed=3)
+        inputs["residual"] = draw_normal(shape, x_dtype, seed=2)
+        cotangents["residual_out"] = draw_normal(shape, x_dtype, seed=3)
     parameter_shape = get_shape(case, PARAMETER_AXES[case["parameter_axes"]])
     for seed, name in enumerate(case["parameters"].split("+"), start=4):
-        inputs[name] = normal(parameter_shape, parameter_dtype, seed)
+        inputs[name] = draw_normal(parameter_shape, parameter_dtype, seed)
     mask = None
     if mask_axes := MASK_AXES[case["mask"]]:
-        mask = normal(get_shape(case, mask_axes), seed=6) > -0.5
+        mask = draw_normal(get_shape(case, mask_axes), seed=6) > -0.5
     if case["activation"] == "relu":  # a rounding error may cross its derivative's discontinuity
         cotangents["y"][abs(compute_preactivation(case, inputs, mask)[0]) < 1e-3] = 0
     return inputs, mask, cotangents
@@ -182,10 +182,10 @@ def check_case(case, implementation):
     tolerances = {"y": 1e-12 if is_float64 else 1e-5, "residual_out": 0}
     for outputs, name in product(all_outputs, cotangents):
         assert outputs[name].dtype == cotangents[name].dtype, name
-        assert_right(outputs[name], expected_outputs[name], tolerances[name], name)
+        assert_close(outputs[name], expected_outputs[name], tolerances[name], name)
     for name, expected in expected_gradients.items():
         assert gradients[name].dtype == inputs[name].dtype, name
-        assert_right(gradients[name], expected, 1e-12 if is_float64 else 2e-5, f"d{name}")
+        assert_close(gradients[name], expected, 1e-12 if is_float64 else 2e-5, f"d{name}")
 
 
 @parametrize_cases(CASES)

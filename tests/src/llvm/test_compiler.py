@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import llvmlite
 import numpy as np
 import pytest
-from processes import output, run_python, start
+from processes import read_stdout, run_python, start_python
 from traced import call_traced
 
 from jax_layernorm._src.llvm import compiler, host
@@ -108,8 +108,12 @@ CONCURRENT_FIRST_CALLS = """
 
 
 def test_concurrent_threads_and_processes_fill_a_cache_for_the_next(tmp_path):
-    processes = [start(CONCURRENT_FIRST_CALLS, JAX_LAYERNORM_CACHE_DIR=tmp_path) for _ in range(2)]
-    assert "{1} True" in {output(process) for process in processes} <= {"{1} True", "{1} False"}
+    processes = [
+        start_python(CONCURRENT_FIRST_CALLS, JAX_LAYERNORM_CACHE_DIR=tmp_path) for _ in range(2)
+    ]
+    assert (
+        "{1} True" in {read_stdout(process) for process in processes} <= {"{1} True", "{1} False"}
+    )
     assert run_python(CONCURRENT_FIRST_CALLS, JAX_LAYERNORM_CACHE_DIR=tmp_path) == "{1} False"
 
 

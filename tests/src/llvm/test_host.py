@@ -57,7 +57,7 @@ CHECKS = """
     import sys
     sys.path.insert(0, sys.argv[1])
     import jax, jax.numpy as jnp, numpy as np, jax_layernorm as ln
-    from reference import assert_right, check, normal
+    from reference import assert_close, check, normal
     from jax_layernorm._src.llvm import host
     exec(sys.argv[2])
     check(normal((4200, 1003)), "llvm")
@@ -70,7 +70,7 @@ CHECKS = """
         lambda **options: ln.layer_norm(x, mask=x > -1, **options),
         lambda **options: jax.hessian(lambda x: ln.layer_norm(x, **options)[0])(x[0]),
     ):
-        assert_right(step(implementation="llvm"), step(implementation="xla"))
+        assert_close(step(implementation="llvm"), step(implementation="xla"))
     assert jnp.isnan(ln.layer_norm(jnp.full((45, 45), np.nan, jnp.bfloat16), axis=0)).all()
 """
 # LLVM splits wide vectors and masked accesses, so any processor runs the IR that AVX-512 gets.

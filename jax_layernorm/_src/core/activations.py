@@ -1,0 +1,73 @@
+"""The `activation` option: which functions the back ends fuse, and how each is applied."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_layernorm._src.core import equations
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+Activation = Callable[[jax.Array], jax.Array]
+_JAX_OPERATIONS = equations.Operations(jnp.where, jnp.full_like, lax.logistic)
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedActivation:
+    """Refers to a function in ACTIVATIONS by name.
+
+    Those are recognised by identity, which they lose when a module that holds them is copied or
+    pickled. Their `__name__` would not do: a wrapper with another derivative has the same one.
+    """
+
+    name: str
+
+    def __call__(self, y: jax.Array) -> jax.Array:
+        return ACTIVATIONS[self.name](y)
+
+
+def canonicalize(activation: Activation | None) -> Activation | None:
+    """Validates `activation`, and returns a FusedActivation if the back ends fuse it."""
+    if activation is None:
+        return None
+    for name, function in ACTIVATIONS.items():
+        if activation is function:
+            return FusedActivation(name)
+    # Calling a class constructs an instance, except for a scalar type such as jnp.float32.
+    is_class = isinstance(activation, type) and not isinstance(activation, type(jnp.float32))
+    if is_class or not callable(activation):
+        hint = " That is a class: pass an instance, or apply it to y." if is_class else ""
+        raise TypeError(
+            f"activation must be a function such as jax.nn.silu; got {activation!r}.{hint}"
+        )
+    return activation
+
+
+def apply_unfused(activation: Activation, y: jax.Array) -> jax.Array:
+    result = activation(y)
+    is_array = isinstance(result, jax.Array | np.ndarray)
+    if not is_array or result.shape != y.shape:
+        found = f"shape {result.shape}" if is_array else type(result).__name__
+        raise TypeError(
+            f"activation must be elementwise, and return an array of y's shape {y.shape}; "
+            f"{activation!r} returned {found}."
+        )
+    return result
+
+
+def apply_fused(name: str, y: jax.Array) -> jax.Array:
+    """Applies the fused activation `name` to the JAX array `y`."""
+    result: jax.Array = equations.apply_activation(name, y, _JAX_OPERATIONS)
+    return result
+
+
+def differentiate_fused(name: str, y: jax.Array, dy: jax.Array) -> jax.Array:
+    """Multiplies the tangent or cotangent `dy` by the derivative of activation `name` at `y`."""
+    result: jax.Array = equations.differentiate_activation(name, y, dy, _JAX_OPERATIONS)
+    return result
