@@ -24,8 +24,8 @@ from jax_layernorm._src.llvm.tracing import (
     call_external,
     call_intrinsic,
     declare_function,
-    emit_branches,
     emit_if,
+    emit_if_else,
     emit_loop,
     emit_repeat,
     get_builder,
@@ -79,17 +79,19 @@ def _run_tasks(
     with emit_if(worker_count > 0):
         job_address.set(call_external("calloc", 1, _JOB_BYTES))
 
-    for has_job in emit_branches(job_address.get()):
-        if has_job:
-            job = Pointer.from_address(job_address.get(), WORD)
-            job[_FUNCTION] = function
-            job[_CLOSURE] = closure
-            job[_TASK_COUNT] = task_count
-            _schedule_workers(api, context, job, worker_count)
-            _run_as_caller(job)
-        else:
-            with emit_loop(0, task_count) as task:
-                call_address(function, closure, task)
+    def run_in_parallel() -> None:
+        job = Pointer.from_address(job_address.get(), WORD)
+        job[_FUNCTION] = function
+        job[_CLOSURE] = closure
+        job[_TASK_COUNT] = task_count
+        _schedule_workers(api, context, job, worker_count)
+        _run_as_caller(job)
+
+    def run_serially() -> None:
+        with emit_loop(0, task_count) as task:
+            call_address(function, closure, task)
+
+    emit_if_else(job_address.get(), run_in_parallel, run_serially)
 
 
 def _schedule_workers(api: abi.Struct, context: Scalar, job: Pointer, worker_count: Scalar) -> None:

@@ -179,6 +179,25 @@ def emit_if(condition: Index) -> Iterator[None]:
         yield
 
 
+def emit_if_else(
+    condition: Index, if_true: Callable[[], object], if_false: Callable[[], object]
+) -> None:
+    """Runs `if_true()` if `condition` is not zero, and `if_false()` otherwise.
+
+    As in `jax.lax.cond`, both functions are traced. If `condition` is known at trace time, only
+    the function that it selects is traced.
+    """
+    if isinstance(condition, int):
+        selected = if_true if condition else if_false
+        selected()
+        return
+    with get_builder().if_else(_is_true(condition)) as (true_branch, false_branch):
+        with true_branch:
+            if_true()
+        with false_branch:
+            if_false()
+
+
 @contextmanager
 def emit_preheader() -> Iterator[ir.IRBuilder]:
     """Yields a builder for instructions that run once, before those of the `with` block."""
@@ -188,17 +207,6 @@ def emit_preheader() -> Iterator[ir.IRBuilder]:
     builder.position_at_end(body)
     yield preheader
     preheader.branch(body)
-
-
-def emit_branches(condition: Index) -> Iterator[bool]:
-    """Traces the body of a `for` statement once for each value that `condition` can have."""
-    if isinstance(condition, int):
-        yield bool(condition)
-        return
-    with get_builder().if_else(_is_true(condition)) as branches:
-        for value, branch in zip((True, False), branches, strict=True):
-            with branch:
-                yield value
 
 
 def _is_true(condition: Index) -> ir.Value:

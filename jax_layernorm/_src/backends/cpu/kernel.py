@@ -18,8 +18,8 @@ from jax_layernorm._src.llvm.tracing import (
     Index,
     Scalar,
     Variable,
-    emit_branches,
     emit_if,
+    emit_if_else,
     emit_loop,
     minimum,
     to_scalar,
@@ -181,21 +181,31 @@ def _write_block(
 ) -> None:
     for _, segment in block.iterate_segments(*features):
         if variant.stores is Stores.STREAMED:
-            views = segment.get_large_results()
-            streamed = segment.with_large_results([v._replace(is_streamed=True) for v in views])
-            misalignment = sum(view.pointer.address % host.CACHE_LINE_BYTES for view in views)
-            for is_misaligned in emit_branches(misalignment):  # XLA promises less than a cache line
-                if is_misaligned:  # which is rare, so it gets no fast path
-                    _write_segment(variant, segment, memory, is_fast_path=False)
-                else:
-                    _write_segment(variant, streamed, memory, is_fast_path)
+            _stream_segment(variant, segment, memory, is_fast_path)
         else:
             _write_segment(variant, segment, memory, is_fast_path)
 
 
+def _stream_segment(variant: Variant, segment: Block, memory: Pointer, is_fast_path: Index) -> None:
+    """Writes with streaming stores, which need results that start on a cache line.
+
+    XLA promises less alignment than that. Misaligned results are rare, so they get no fast path.
+    """
+    views = segment.get_large_results()
+    streamed = segment.with_large_results([view._replace(is_streamed=True) for view in views])
+    misalignment = sum(view.pointer.address % host.CACHE_LINE_BYTES for view in views)
+    emit_if_else(
+        misalignment,
+        lambda: _write_segment(variant, segment, memory, is_fast_path=False),
+        lambda: _write_segment(variant, streamed, memory, is_fast_path),
+    )
+
+
 def _write_segment(variant: Variant, segment: Block, memory: Pointer, is_fast_path: Index) -> None:
-    for is_fast in emit_branches(is_fast_path):
+    def write(is_fast: bool) -> None:
         if segment.cotangents.y is None:
             forward.write_outputs(segment, memory, variant.options, is_fast)
         else:
             backward.write_gradients(segment, memory, variant.options, is_fast)
+
+    emit_if_else(is_fast_path, lambda: write(is_fast=True), lambda: write(is_fast=False))

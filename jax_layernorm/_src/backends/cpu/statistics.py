@@ -1,6 +1,8 @@
 """Sums a block, and repeats that with adjusted prescales and shifts until its table is final."""
 
 import enum
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from jax_layernorm._src.backends.cpu import backward, forward, table
@@ -14,7 +16,7 @@ from jax_layernorm._src.llvm.tracing import (
     Index,
     Scalar,
     Variable,
-    emit_branches,
+    emit_if_else,
     emit_repeat,
     to_scalar,
 )
@@ -116,15 +118,27 @@ def _accumulate_block(
     totals = get_sum_fields(block, allocate_stack(TABLE_SIZE, FLOAT64), sums)
     for total in totals:
         arrays.zero_array(total, count)
+
+    def add_to_totals(terms: Sequence[Pointer]) -> None:
+        for total, term in zip(totals, terms, strict=False):
+            arrays.add_array(total, term, count)
+
+    def add_saved_sums(saved_sums: Pointer, feature: Index) -> None:
+        add_to_totals(get_saved_fields(variant, saved_sums, feature))
+
+    def add_computed_sums(segment: Block) -> None:
+        accumulate_segment(variant, segment, workspace.memory, sums, is_fast_path)
+        add_to_totals(fields)
+
     for feature, segment in block.iterate_segments(0, layout.feature_count):
-        for is_saved in emit_branches(workspace.saved_sums is not None and is_first_attempt):
-            if is_saved and workspace.saved_sums is not None:
-                terms = get_saved_fields(variant, workspace.saved_sums, feature)
-            else:
-                accumulate_segment(variant, segment, workspace.memory, sums, is_fast_path)
-                terms = fields
-            for total, term in zip(totals, terms, strict=False):
-                arrays.add_array(total, term, count)
+        if workspace.saved_sums is None:
+            add_computed_sums(segment)
+        else:
+            emit_if_else(
+                is_first_attempt,
+                partial(add_saved_sums, workspace.saved_sums, feature),
+                partial(add_computed_sums, segment),
+            )
     for field, total in zip(fields, totals, strict=True):
         arrays.copy_array(field, total, count)
 
@@ -135,7 +149,8 @@ def accumulate_segment(
     """Sets the table's sums to those of one segment."""
     table.reset_sums(memory, to_scalar(segment.sample_count), _get_sum_names(segment, sums))
     segment = segment._replace(outputs=Outputs(), gradients=Inputs(), stage_size=0)
-    for is_fast in emit_branches(is_fast_path):
+
+    def accumulate(is_fast: bool) -> None:
         if sums == Sums.MOMENTS:
             forward.accumulate_moments(
                 _select_moment_operands(segment), memory, variant.options.center, is_fast
@@ -144,6 +159,8 @@ def accumulate_segment(
             backward.accumulate_gradient_sums(segment, memory, variant.options, is_fast)
         else:
             backward.accumulate_all_sums(segment, memory, variant.options, is_fast)
+
+    emit_if_else(is_fast_path, lambda: accumulate(is_fast=True), lambda: accumulate(is_fast=False))
 
 
 def _finalize(
