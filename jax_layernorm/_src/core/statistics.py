@@ -88,3 +88,15 @@ def compute_prescale(magnitude: Array) -> Array:
     exponent = bits & (-1 << info.nmant)
     doubled_bias = 2 * (info.maxexp - 1) << info.nmant
     return lax.bitcast_convert_type(doubled_bias - exponent, magnitude.dtype)
+
+
+def find_shift_and_magnitude(
+    minimum: Array, maximum: Array, epsilon: Array, center: bool
+) -> tuple[Array, Array]:
+    """Returns the shift of each sample, and the magnitude of `x - shift` or of sqrt(epsilon)."""
+    zero = jnp.zeros_like(maximum)
+    shift = jnp.minimum(jnp.maximum(minimum, zero), maximum) if center else zero
+    magnitude = jnp.maximum(maximum - shift, shift - minimum)
+    magnitude = jnp.maximum(magnitude, jnp.sqrt(epsilon))
+    tiny = jnp.finfo(magnitude.dtype).tiny
+    return shift, jnp.minimum(jnp.maximum(magnitude, tiny), 1 / tiny)
