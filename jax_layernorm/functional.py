@@ -14,7 +14,7 @@ from jax_layernorm._src.core.operands import Inputs, get_compute_dtype
 from jax_layernorm._src.frontend import integers, validation
 from jax_layernorm._src.frontend.entry import Options, call_layer
 from jax_layernorm._src.frontend.validation import Axes, Implementation
-from jax_layernorm._src.primitives import reduced
+from jax_layernorm._src.primitives import reduced_axes
 
 DEFAULT_EPSILON = 1e-8  # mlpack's
 DEFAULT_RMS_EPSILON = 1e-6  # Flax's
@@ -195,7 +195,7 @@ def _moments(
     operand: jax.Array, axis: tuple[int, ...], digits: list[jax.Array] | None
 ) -> tuple[jax.Array, jax.Array]:
     """`digits` replace an `operand` that has wrapped."""
-    x = validation.check_real("x", reduced.strip_reduced_axes("x", operand))
+    x = validation.check_real("x", reduced_axes.strip_reduced_axes("x", operand))
     dtype = get_compute_dtype(x.dtype)
     samples = statistics.Samples(
         x.shape, validation.canonicalize_reduction_axes("axis", axis, x.shape)
@@ -214,7 +214,7 @@ def _moments(
     if integers.is_wide_integer(x):
         shifted = compute_statistics(integers.subtract_maximum(digits, samples.axes, dtype))
     variance = shifted.variance / shifted.prescale / shifted.prescale
-    return reduced.restore_reduced_axes(mean, operand), reduced.restore_reduced_axes(
+    return reduced_axes.restore_reduced_axes(mean, operand), reduced_axes.restore_reduced_axes(
         variance, operand
     )
 

@@ -24,10 +24,10 @@ from jax_layernorm._src.core.operands import (
 from jax_layernorm._src.frontend import integers, validation
 from jax_layernorm._src.frontend.integers import AnyArray
 from jax_layernorm._src.primitives import (
+    alignment,
     definitions,
     lowering,  # noqa: F401  (importing it registers every rule of the primitives)
-    partitioning,
-    reduced,
+    reduced_axes,
 )
 
 _KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)
@@ -109,10 +109,12 @@ def _layer_norm(
     """If `epsilon` is None it is among the inputs. `digits` replace x + residual if that wraps."""
     terms = _get_terms(inputs)
     operands: Inputs[jax.Array] = Inputs._make(
-        map(reduced.strip_reduced_axes, Inputs._fields, inputs)
+        map(reduced_axes.strip_reduced_axes, Inputs._fields, inputs)
     )
     outputs = _normalize(options, epsilon, activation, operands, digits)
-    return map_operands(lambda _, result: reduced.restore_reduced_axes(result, *terms), outputs)
+    return map_operands(
+        lambda _, result: reduced_axes.restore_reduced_axes(result, *terms), outputs
+    )
 
 
 _jitted_layer_norm = jax.jit(_layer_norm, static_argnums=(0, 1, 2))
@@ -171,7 +173,7 @@ def _normalize(
     inputs = map_operands(
         lambda _, value: value.astype(_get_kernel_dtype(value.dtype, compute_dtype)), inputs
     )
-    inputs = partitioning.align_operands(inputs._replace(mask=mask))
+    inputs = alignment.align_operands(inputs._replace(mask=mask))
 
     config = NormConfig(
         axes=axes,
@@ -183,12 +185,12 @@ def _normalize(
         has_moderate_epsilon=is_moderate,
     )
     if options.devices is None:
-        outputs = reduced.call_forward(config, inputs)
+        outputs = reduced_axes.call_forward(config, inputs)
     elif mesh_axes := options.devices.get_mesh_axes(inputs.x):
         outputs = definitions.forward(dataclasses.replace(config, mesh_axes=mesh_axes), inputs)
     elif "xla" in (names := options.implementations or ["xla"]):
         dispatch.logger.info("%s%s on xla: samples are split across devices", x.dtype, [*x.shape])
-        inputs = reduced.restrict_reduced_axes(inputs, frozenset())
+        inputs = reduced_axes.restrict_reduced_axes(inputs, frozenset())
         outputs = Outputs(y=across_devices.normalize(config, options.devices, inputs))
     else:
         raise dispatch.create_unsupported_error(

@@ -29,7 +29,7 @@ from jax.sharding import (
 
 from jax_layernorm._src.backends.interface import Target, UnsupportedError
 from jax_layernorm._src.core.operands import AnyRecord, OperandKind, Shaped, map_operands
-from jax_layernorm._src.primitives import definitions, partitioning, tilings
+from jax_layernorm._src.primitives import definitions, shards, tilings
 from jax_layernorm._src.primitives.definitions import PrimitiveParams
 from jax_layernorm._src.primitives.tilings import AxisNames
 
@@ -145,7 +145,7 @@ def _partition(
 
     def sum_over_devices(part: Array, spec: PartitionSpec) -> Array:
         if not group.axes:
-            return partitioning.sum_over_devices(names_per_axis, part, spec)
+            return shards.sum_over_devices(names_per_axis, part, spec)
         if any(spec) or not any(names_per_axis):
             return part
         replica_count = group.size // math.prod(shard_counts)
@@ -155,7 +155,6 @@ def _partition(
     result_shardings = jax.tree.map(get_sharding, results)
     feature_names = tuple(name for axis in params.config.axes for name in names_per_axis[axis])
     config = dataclasses.replace(params.config, mesh_axes=feature_names)
-    bind = partial(definitions.bind, primitive, config, params.results)
 
     def run_shard(records: Sequence[AnyRecord], _: Sequence[AnyRecord]) -> AnyRecord:
         specs: AnyRecord = jax.tree.map(lambda sharding: sharding.spec, result_shardings)
@@ -164,7 +163,7 @@ def _partition(
         with use_abstract_mesh(EMPTY_MESH), use_abstract_mesh(manual_mesh):
             if primitive is definitions.backward_p and not group.axes:
                 records = _fill_padding(records, global_records, names_per_axis)
-            return partitioning.run_shard(bind, sum_over_devices, specs, *records)
+            return shards.bind_on_shard(primitive, config, sum_over_devices, specs, *records)
 
     return manual_mesh, run_shard, result_shardings, jax.tree.map(get_sharding, arguments)
 

@@ -33,7 +33,7 @@ from jax_layernorm._src.core.operands import (
     map_operands,
     unbroadcast,
 )
-from jax_layernorm._src.primitives import batching, definitions, partitioning
+from jax_layernorm._src.primitives import alignment, batching, definitions
 from jax_layernorm._src.primitives.definitions import PrimitiveParams
 
 type Records = Sequence[Inputs[Array]]
@@ -111,8 +111,8 @@ def expand_tangent(
     y = formulas.compute_output_tangent(
         config, inputs, tangents, standardized.xhat, standardized_tangents.xhat
     )
-    y = partitioning.broadcast(y, *inputs, *tangents)
-    return Outputs(y, None if tangents.x is None else partitioning.broadcast(tangents.x, y))
+    y = alignment.broadcast(y, *inputs, *tangents)
+    return Outputs(y, None if tangents.x is None else alignment.broadcast(tangents.x, y))
 
 
 def _transpose_tangent(
@@ -130,7 +130,7 @@ def _transpose_tangent(
         return _select_like(layer_norm(config, _override(inputs, perturbed)), cotangents)
 
     # vmap may have given the tangents, or the results, axes that the inputs lack.
-    perturbed = map_operands(lambda _, aval, v: partitioning.broadcast(v, aval), avals, inputs)
+    perturbed = map_operands(lambda _, aval, v: alignment.broadcast(v, aval), avals, inputs)
     outputs, pullback = jax.vjp(apply_layer, perturbed)
     gradients: Inputs[Array] = pullback(map_operands(_unbroadcast_operand, outputs, cotangents))[0]
     return gradients

@@ -17,7 +17,7 @@ from jax_layernorm._src.core.operands import (
     map_operands,
     unbroadcast,
 )
-from jax_layernorm._src.primitives import partitioning
+from jax_layernorm._src.primitives import alignment
 from jax_layernorm._src.primitives.definitions import PRIMITIVES, PrimitiveParams, bind
 
 _MAX_SLICE_COUNT = 32
@@ -47,7 +47,7 @@ def _batch_primitive(
     ]
 
     def repeat_operand(_: OperandKind, value: Array, is_needed: bool | None) -> Array:
-        return partitioning.broadcast(value, *values, along=axis) if is_needed else value
+        return alignment.broadcast(value, *values, along=axis) if is_needed else value
 
     inputs, *other_records = params.unflatten_operands(values)
     inputs = map_operands(repeat_operand, inputs, needs_repeat)

@@ -28,7 +28,7 @@ from jax_layernorm._src.core.operands import (
     get_residual_out_dtype,
     map_operands,
 )
-from jax_layernorm._src.primitives import partitioning
+from jax_layernorm._src.primitives import alignment
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,7 @@ def _evaluate_abstractly(*avals: ShapedArray, params: PrimitiveParams) -> list[S
     inputs: Inputs[ShapedArray] = params.unflatten_operands(avals)[0]
     full = inputs.x.update(
         shape=get_full_shape(*avals),
-        sharding=partitioning.get_full_sharding(avals),
+        sharding=alignment.get_full_sharding(avals),
         weak_type=False,
     )
     if isinstance(params.results, Outputs):
@@ -111,7 +111,7 @@ def _evaluate_abstractly(*avals: ShapedArray, params: PrimitiveParams) -> list[S
         return params.flatten_results(Outputs(y, residual_out))
     if isinstance(params.results, Standardized):
         xhat = full.update(dtype=inputs.epsilon.dtype)
-        rstd = partitioning.collapse_axes(xhat, params.config.axes)
+        rstd = alignment.collapse_axes(xhat, params.config.axes)
         return params.flatten_results(Standardized(xhat, rstd))
 
     def get_gradient_aval(kind: OperandKind, aval: ShapedArray) -> ShapedArray:

@@ -23,9 +23,8 @@ from jax_layernorm._src.core.operands import (
 from jax_layernorm._src.primitives import (
     auto_axes,
     autodiff,
-    compilation_cache,
     definitions,
-    partitioning,
+    explicit_axes,
 )
 from jax_layernorm._src.primitives.definitions import PrimitiveParams
 
@@ -122,10 +121,9 @@ def _lower_on_backend(
     config = params.config
     avals = _get_avals(context)
     lower = partial(_lower_function, context, values, params)
-    if partitioning.splits_between_samples(config, avals):
+    if explicit_axes.can_bind_in_shard_map(config, avals):
         result_avals = params.unflatten_results(context.avals_out)
-        bind = partial(definitions.bind, primitive, config, result_avals)
-        return lower(partial(partitioning.map_shards, bind, result_avals))
+        return lower(partial(explicit_axes.bind_in_shard_map, primitive, config, result_avals))
 
     target = read_target(platform, context)
     inputs = params.unflatten_operands(avals)[0]
@@ -159,15 +157,11 @@ def _lower_under_auto_axes(
     group = auto_axes.get_device_group(context)
     context = auto_axes.attach_devices(context, target, group.size)
     map_shards = partial(auto_axes.map_shards, primitive, params, group)
-    key = compilation_cache.prepare_key(primitive, params, target, group, avals)
     if lower_on_xla and auto_axes.needs_fallback(group, params, get_full_shape(*avals)):
         values = (*values, *lower_on_xla())
         context = context.replace(avals_in=(*avals, *context.avals_out))
         params = dataclasses.replace(params, operands=(*params.operands, params.results))
-    results = _lower_function(context, values, params, map_shards)
-    if key is not None:
-        compilation_cache.replace_pointer(context, results[0].owner, key)
-    return results
+    return _lower_function(context, values, params, map_shards)
 
 
 def _register_lowering(primitive: Primitive, evaluate: Evaluator) -> None:
