@@ -10,36 +10,41 @@ offset, and the squares overflow or underflow. So the statistics are those of th
 `(x - shift) * prescale`, which is of order one and has the same xhat.
 
 JAX differentiates this code. It has no custom primitive, bitcast, barrier, branch or variadic
-reduction, so that any tool that reads a jaxpr accepts it.
+reduction, so that tools that read a jaxpr, such as converters to ONNX, accept it.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_layernorm._src.core import activations, equations
-from jax_layernorm._src.core.operands import Inputs, NormConfig, Outputs, get_full_shape
-from jax_layernorm._src.core.statistics import find_shift_and_magnitude
+from jax_layernorm._src.core import activations, equations, statistics
+from jax_layernorm._src.core.operands import Inputs, NormConfig, Outputs
 
 
 class SampleStatistics(NamedTuple):
-    """Each field has one value for each sample, and size 1 along the normalised axes."""
+    """Each field has one value for each sample, and broadcasts against x."""
 
     shift: Array
     prescale: Array
     mean: Array  # of the deviation
-    rstd: Array  # of the deviation: 1 / sqrt(its variance + epsilon * prescale**2)
+    prescaled_rstd: Array  # 1 / sqrt(variance of the deviation + epsilon * prescale**2)
     has_elements: Array  # False if the mask excludes the whole sample
 
 
+type StatisticsFunction = Callable[[NormConfig, Inputs[Array]], SampleStatistics]
+
+
 def compute_sample_statistics(config: NormConfig, inputs: Inputs[Array]) -> SampleStatistics:
-    """Returns the statistics of the elements of `inputs.x` that `inputs.mask` includes."""
+    """Returns the statistics of the elements of `inputs.x` that `inputs.mask` keeps."""
     x = inputs.x
     mask = inputs.mask
-    is_included = jnp.ones_like(x, bool) if mask is None else jnp.broadcast_to(mask, x.shape)
-    element_count = jnp.sum(is_included.astype(x.dtype), config.axes, keepdims=True)
+    if mask is None:
+        element_count = jnp.asarray(math.prod(x.shape[axis] for axis in config.axes), x.dtype)
+    else:
+        element_count = jnp.sum(_select(mask, jnp.ones_like(x), 0), config.axes, keepdims=True)
     has_elements = element_count > 0
 
     def compute_mean(values: Array) -> Array:
@@ -48,70 +53,68 @@ def compute_sample_statistics(config: NormConfig, inputs: Inputs[Array]) -> Samp
 
     # xhat depends on neither the shift nor the prescale, so JAX may treat them as constants.
     constant_x = lax.stop_gradient(x)
-    limit = float(jnp.finfo(x.dtype).max)
-    minimum = jnp.min(_select(mask, constant_x, limit), config.axes, keepdims=True)
-    maximum = jnp.max(_select(mask, constant_x, -limit), config.axes, keepdims=True)
-    constant_epsilon = lax.stop_gradient(inputs.epsilon)
-    shift, magnitude = find_shift_and_magnitude(minimum, maximum, constant_epsilon, config.center)
-    prescale = 1 / magnitude
+    largest_float = float(jnp.finfo(x.dtype).max)
+    minimum = jnp.min(_select(mask, constant_x, largest_float), config.axes, keepdims=True)
+    maximum = jnp.max(_select(mask, constant_x, -largest_float), config.axes, keepdims=True)
+    shift, magnitude = statistics.find_shift_and_magnitude(
+        minimum, maximum, lax.stop_gradient(inputs.epsilon), config.center
+    )
+    prescale = 1 / statistics.clip_magnitude(magnitude)
     if config.center:
-        # This adds zero to the shift. To the shift's tangent it adds the mean of x's tangent, so
-        # that a tangent's common offset is removed too.
+        # This adds zero to the shift, and adds the mean of x's tangent to the shift's tangent.
+        # `x - shift` then removes the common offset of a tangent too.
         shift += compute_mean(x - constant_x)
 
     deviation = _select(mask, x - shift, 0) * prescale
     mean = compute_mean(deviation) if config.center else jnp.zeros_like(shift)
     centered = deviation - mean
     variance = compute_mean(centered * centered)
-    scaled_epsilon = jnp.where(has_elements, inputs.epsilon * prescale * prescale, 1)
-    rstd = lax.rsqrt(variance + scaled_epsilon)
-    return SampleStatistics(shift, prescale, mean, rstd, has_elements)
+    prescaled_epsilon = jnp.where(has_elements, inputs.epsilon * prescale * prescale, 1)
+    prescaled_rstd = lax.rsqrt(variance + prescaled_epsilon)
+    return SampleStatistics(shift, prescale, mean, prescaled_rstd, has_elements)
 
 
 def apply_layer(
     config: NormConfig,
     inputs: Inputs[Array],
-    get_statistics: Callable[
-        [NormConfig, Inputs[Array]], SampleStatistics
-    ] = compute_sample_statistics,
+    statistics_function: StatisticsFunction = compute_sample_statistics,
 ) -> Outputs[Array]:
     """Computes the layer.
 
     Args:
         config: The static options of the call.
         inputs: The operands, all of x's rank. The arithmetic is in the dtype of `inputs.epsilon`.
-        get_statistics: Computes the statistics. Samples that are split across devices need
-            another function than the default.
+        statistics_function: Computes the statistics. Only samples that are split across devices
+            need another function than the default.
 
     Returns:
         y in `config.dtype`, and `x + residual` if there is a residual.
     """
-    x = inputs.x if inputs.residual is None else inputs.x + inputs.residual
-    x = jnp.broadcast_to(x, get_full_shape(*inputs))
-    residual_out = None if inputs.residual is None else x
-    x = _upcast(x, inputs.epsilon.dtype)
-    statistics = get_statistics(config, inputs._replace(x=x))
+    residual_out = None if inputs.residual is None else inputs.x + inputs.residual
+    x = inputs.x if residual_out is None else residual_out
+    x = statistics.upcast_rounded(x, inputs.epsilon.dtype)
+    shift, prescale, mean, rstd, has_elements = statistics_function(config, inputs._replace(x=x))
 
     gamma = 1.0
     if inputs.scale is not None:
         gamma = equations.compute_gamma(inputs.scale.astype(x.dtype), config.scale_offset)
     beta = 0.0 if inputs.bias is None else inputs.bias.astype(x.dtype)
 
-    def normalize(is_used: Array | None) -> Array:
-        """Returns y before the activation, with a deviation of zero where `is_used` is False."""
-        deviation = _select(is_used, x - statistics.shift, 0) * statistics.prescale
-        xhat = equations.standardize(deviation, statistics.mean, statistics.rstd)
+    def compute_preactivation(is_used: Array | None) -> Array:
+        """Returns `gamma * xhat + beta`, with a deviation of zero where `is_used` is False."""
+        deviation = _select(is_used, x - shift, 0) * prescale
+        xhat = equations.standardize(deviation, mean, rstd)
         y: Array = equations.compute_output(xhat, gamma, beta)
         return y
 
     if inputs.mask is None:
-        y = normalize(None)
+        y = compute_preactivation(None)
     else:
         # Masked elements are normalised too. One whose y is not finite must be a constant, or
-        # even a zero cotangent would make the sample's gradients NaN.
-        constant_y = lax.stop_gradient(normalize(statistics.has_elements))
+        # even a zero cotangent would make the gradients NaN, as 0 * inf.
+        constant_y = lax.stop_gradient(compute_preactivation(has_elements))
         is_differentiable = inputs.mask | jnp.isfinite(constant_y)
-        y = normalize(statistics.has_elements & is_differentiable)
+        y = compute_preactivation(has_elements & is_differentiable)
         y = jnp.where(is_differentiable, y, constant_y)
 
     if config.activation is not None:
@@ -122,12 +125,3 @@ def apply_layer(
 def _select(mask: Array | None, values: Array, fill_value: float) -> Array:
     """Replaces `values` by `fill_value` where `mask` is False. A mask of None replaces nothing."""
     return values if mask is None else jnp.where(mask, values, fill_value)
-
-
-def _upcast(x: Array, dtype: jnp.dtype) -> Array:
-    """Converts `x` to `dtype`, such that every use of the result sees the same value.
-
-    The select changes no number. Without it, XLA could contract a producer such as `u * 0.1` with
-    the subtraction of the shift into a fused multiply-add, which skips the product's rounding.
-    """
-    return jnp.where(jnp.isnan(x), -x, x).astype(dtype)

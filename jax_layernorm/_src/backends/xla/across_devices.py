@@ -1,7 +1,11 @@
-"""The layer on samples that are split along a mapped axis, as Flax's `axis_name` asks.
+"""The layer on samples that are split across devices, as Flax's `axis_name` asks.
 
-vmap must see its collective, so `normalize` is no primitive: JAX differentiates it. The XLA back
-end shares its statistics.
+Each device holds a *part* of every sample, and computes the exact statistics of that part (see
+core/statistics.py). One collective gives each device the statistics of all parts, which it merges.
+The reference's own statistics would need a collective for each of their reductions.
+
+The XLA back end calls `compute_merged_statistics` for the axes of a shard_map. Other mapped axes
+need `normalize`, because vmap must see the collective, and cannot see into a primitive.
 """
 
 from collections.abc import Hashable
@@ -13,138 +17,166 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_layernorm._src.backends.xla import formulas
-from jax_layernorm._src.backends.xla.rounding import upcast_x
 from jax_layernorm._src.backends.xla.samples import MaskedSamples
-from jax_layernorm._src.core import statistics
+from jax_layernorm._src.core import reference, statistics
 from jax_layernorm._src.core.operands import Inputs, NormConfig
 
 _CHECKPOINT_NAME = "layer_norm_statistics"
 
 
 class Devices(NamedTuple):
-    """The mapped axes along which each sample is split."""
+    """The mapped axes along which each sample is split, as arguments of a JAX collective."""
 
     axis_name: Hashable
     axis_index_groups: tuple[tuple[int, ...], ...] | None = None
 
     def get_mesh_axes(self, x: Array) -> tuple[str, ...]:
-        """The names, if all are axes of a shard_map that splits x, and else an empty tuple.
+        """Returns the axis names if all belong to a shard_map that splits `x`, and otherwise ().
 
-        Only then can the primitives' lowering refer to them: vmap's names are gone by that time.
+        The primitives' lowering can refer only to such names. Those of vmap are gone by that time.
         """
         names = tuple(jax.tree.leaves(self.axis_name))
         for name in names:
-            # An axis's own index varies along it only if it belongs to shard_map.
+            # The type of an axis's index varies along that axis only under shard_map.
             values = (x, lax.axis_index(name))
             if not all(name in jax.typeof(value).manual_axis_type.varying for value in values):
                 return ()
         return names if self.axis_index_groups is None else ()
 
 
-class _Part(NamedTuple):
+class _PartStatistics(NamedTuple):
     """The statistics of one device's part of each sample."""
 
     shift: Array
     prescale: Array
-    # Of (x - shift) * min(prescale, 1). Scaled up, its derivative could underflow beside that of
-    # a much larger part.
+    # The mean of (x - shift) * min(prescale, 1). With a prescale above 1, the mean's cotangent
+    # could underflow when another part of the sample has much larger values.
     mean: Array
-    variance: Array  # of x * prescale
+    variance: Array  # the variance of x * prescale
     element_count: Array
 
 
-# Recomputing in the backward pass keeps no second tensor alive, as with the primitives.
+# The backward pass recomputes all but the gathered statistics, so that x is the only tensor that
+# is saved for it, as with the primitives.
 @partial(
     jax.checkpoint,
     static_argnums=(0, 1),
     policy=jax.checkpoint_policies.save_only_these_names(_CHECKPOINT_NAME),
 )
 def normalize(config: NormConfig, devices: Devices, inputs: Inputs[Array]) -> Array:
-    x = upcast_x(inputs, allow_bitcast=False)
-    mask = inputs.mask
-    samples = MaskedSamples(x.shape, config.axes, mask)
-    epsilon = jnp.squeeze(inputs.epsilon, config.axes)
+    """Computes the reference with merged statistics. JAX differentiates this function.
 
-    def replace_unless(condition: Array, statistic: Array) -> Array:
-        """A masked element that is or becomes NaN or infinite stays out of the derivatives."""
-        sharded_like_x = jnp.zeros_like(x) + samples.broadcast(statistic)
-        return jnp.where(condition, x, sharded_like_x)
+    Args:
+        config: The static options of the call.
+        devices: The mapped axes that split each sample.
+        inputs: This device's operands.
 
-    kept_x = x if mask is None else replace_unless(mask, samples.max(lax.stop_gradient(x)))
-    merged, has_elements = compute_statistics(samples, kept_x, epsilon, config.center, devices)
-
-    compute_output = partial(formulas.compute_output, config, inputs)
-    if mask is None:
-        return compute_output(merged.standardize(samples, x))
-    x = replace_unless(jnp.expand_dims(has_elements, config.axes), merged.shift)  # gives the bias
-    xhat = lax.stop_gradient(merged.standardize(samples, x))
-    is_usable = mask | jnp.isfinite(xhat)
-    y = compute_output(merged.standardize(samples, replace_unless(is_usable, merged.shift)))
-    return jnp.where(is_usable, y, lax.stop_gradient(compute_output(xhat)))
+    Returns:
+        This device's part of y.
+    """
+    return reference.apply_layer(config, inputs, partial(_compute_sample_statistics, devices)).y
 
 
-def compute_statistics(
+def compute_merged_statistics(
     samples: MaskedSamples, x: Array, epsilon: Array, center: bool, devices: Devices
 ) -> tuple[statistics.ExactStatistics, Array]:
-    """With one collective. Also returns whether each sample has an element that the mask keeps."""
-    parts = _gather_parts(_measure_part(samples, x, epsilon, center), devices)
+    """Computes the statistics of whole samples, with one collective.
+
+    Args:
+        samples: How this device's `x` divides into parts of samples.
+        x: This device's input, in float32 or float64.
+        epsilon: An array that broadcasts against a statistic.
+        center: Whether the mean is subtracted.
+        devices: The mapped axes that split each sample.
+
+    Returns:
+        The statistics, and whether the mask keeps any element of each sample.
+    """
+    parts = _gather_parts(_compute_part_statistics(samples, x, epsilon, center), devices)
     return _merge_parts(parts, epsilon, center)
+
+
+def _compute_sample_statistics(
+    devices: Devices, config: NormConfig, inputs: Inputs[Array]
+) -> reference.SampleStatistics:
+    """Returns the merged statistics in the form that the reference takes."""
+    samples = MaskedSamples(inputs.x.shape, config.axes, inputs.mask)
+    epsilon = jnp.squeeze(inputs.epsilon, config.axes)
+    merged, has_elements = compute_merged_statistics(
+        samples, inputs.x, epsilon, config.center, devices
+    )
+    fields = merged.shift, merged.prescale, merged.mean, merged.prescaled_rstd, has_elements
+    return reference.SampleStatistics(*(jnp.expand_dims(field, config.axes) for field in fields))
 
 
 def _find_shift_and_prescale(
     samples: MaskedSamples, x: Array, epsilon: Array, center: bool
 ) -> tuple[Array, Array]:
-    """The shift's tangent is the mean of x's, which removes the offset of a direction."""
-    constant_x, epsilon = lax.stop_gradient((x, epsilon))
-    shift, prescale = statistics.find_shift_and_prescale(samples, constant_x, epsilon, center)
+    """Returns each sample's shift and prescale, with the tangents that the reference gives them."""
+    constant_x = lax.stop_gradient(x)
+    shift, magnitude = statistics.find_shift_and_magnitude(
+        samples.min(constant_x), samples.max(constant_x), lax.stop_gradient(epsilon), center
+    )
     if center:
         shift += samples.mean(x - constant_x)
-    return shift, prescale
+    return shift, 1 / statistics.clip_magnitude(magnitude)
 
 
-def _measure_part(samples: MaskedSamples, x: Array, epsilon: Array, center: bool) -> _Part:
+def _compute_part_statistics(
+    samples: MaskedSamples, x: Array, epsilon: Array, center: bool
+) -> _PartStatistics:
     shift, prescale = _find_shift_and_prescale(samples, x, epsilon, center)
-    deviation = x - samples.broadcast(shift)
+    shifted = samples.apply_mask(x - samples.broadcast(shift))
     mean_prescale = jnp.minimum(prescale, 1)
     zeros = jnp.zeros_like(prescale)
-    mean = samples.mean(deviation * samples.broadcast(mean_prescale)) if center else zeros
-    centered = deviation * samples.broadcast(prescale)
+    mean = samples.mean(shifted * samples.broadcast(mean_prescale)) if center else zeros
+    centered = shifted * samples.broadcast(prescale)
     centered -= samples.broadcast(mean * (prescale / mean_prescale))
+    variance = samples.mean(centered * centered)
     element_count = zeros + samples.count_kept().astype(x.dtype)
-    return _Part(shift, prescale, mean, samples.mean(centered * centered), element_count)
+    return _PartStatistics(shift, prescale, mean, variance, element_count)
 
 
-def _gather_parts(part: _Part, devices: Devices) -> _Part:
-    """Every device's part, along a new leading axis. Those outside this one's group are zero.
+def _gather_parts(part: _PartStatistics, devices: Devices) -> _PartStatistics:
+    """Returns every device's `part`, along a new leading axis.
 
-    Unlike all_gather, psum takes groups of unequal sizes, and its result is known to be replicated.
+    The entries of devices outside this device's group are zero. The collective is a psum, because
+    all_gather takes no groups of unequal sizes, and its result is not typed as replicated.
     """
-    fields = jnp.stack(part)[:, None]
-    indices = jnp.arange(lax.axis_size(devices.axis_name), dtype=jnp.int32)
-    indices = jnp.expand_dims(indices, (0, *range(2, fields.ndim)))
-    is_own = indices == lax.axis_index(devices.axis_name)
-    gathered = lax.psum(jnp.where(is_own, fields, 0), **devices._asdict())
-    return _Part(*checkpoint_name(gathered, _CHECKPOINT_NAME))
+    fields = jnp.stack(part)[:, None]  # (field, device, *statistic shape)
+    device_indices = jnp.arange(lax.axis_size(devices.axis_name), dtype=jnp.int32)
+    device_indices = jnp.expand_dims(device_indices, (0, *range(2, fields.ndim)))
+    is_this_device = device_indices == lax.axis_index(devices.axis_name)
+    gathered = lax.psum(jnp.where(is_this_device, fields, 0), **devices._asdict())
+    return _PartStatistics(*checkpoint_name(gathered, _CHECKPOINT_NAME))
 
 
 def _merge_parts(
-    parts: _Part, epsilon: Array, center: bool
+    parts: _PartStatistics, epsilon: Array, center: bool
 ) -> tuple[statistics.ExactStatistics, Array]:
-    counts, prescales = lax.stop_gradient((parts.element_count, parts.prescale))
-    # A part outside the group has a prescale of 0, which would be the minimum and a divisor.
-    prescales = jnp.where(prescales == 0, prescales.max(0, keepdims=True), prescales)
-    devices = MaskedSamples(counts.shape, (0,), counts > 0)
-    shift, prescale = _find_shift_and_prescale(devices, parts.shift, epsilon, center)
-    prescale = jnp.minimum(prescale, prescales.min(0))
+    """Reduces the leading axis of `parts`. The results are those of `compute_merged_statistics`."""
+    counts = lax.stop_gradient(parts.element_count)
+    part_prescales = lax.stop_gradient(parts.prescale)
+    # A part outside the group has a prescale of 0, which must be neither the minimum nor a divisor.
+    largest_prescale = part_prescales.max(0, keepdims=True)
+    part_prescales = jnp.where(part_prescales == 0, largest_prescale, part_prescales)
 
+    # The parts' shifts are treated as the elements of one sample. The whole sample's prescale must
+    # bring both their differences and each part's own deviations to order one.
+    nonempty_parts = MaskedSamples(counts.shape, (0,), counts > 0)
+    shift, prescale = _find_shift_and_prescale(nonempty_parts, parts.shift, epsilon, center)
+    prescale = jnp.minimum(prescale, part_prescales.min(0))
+
+    # Convert each part's mean and variance to the whole sample's shift and prescale.
+    part_means = nonempty_parts.apply_mask(parts.shift - shift[None]) * prescale[None]
+    part_means += parts.mean * (prescale[None] / jnp.minimum(part_prescales, 1))
+    prescale_ratios = prescale[None] / part_prescales
+    part_variances = parts.variance * prescale_ratios * prescale_ratios
+
+    # The total variance is the mean of the parts' variances plus the variance of their means.
     weights = counts / jnp.maximum(counts.sum(0, keepdims=True), 1)
-    means = devices.apply_mask(parts.shift - shift[None]) * prescale[None]
-    means += parts.mean * (prescale[None] / jnp.minimum(prescales, 1))
-    mean = jnp.sum(weights * means, 0)
-    ratios = prescale[None] / prescales
-    variances = parts.variance * ratios * ratios + (means - mean[None]) ** 2
-    variance = jnp.sum(weights * variances, 0)
-    has_elements = devices.count_kept() > 0
+    mean = jnp.sum(weights * part_means, 0)
+    variance = jnp.sum(weights * (part_variances + (part_means - mean[None]) ** 2), 0)
+    has_elements = nonempty_parts.count_kept() > 0
     rstd = lax.rsqrt(variance + jnp.where(has_elements, epsilon * prescale * prescale, 1))
     return statistics.ExactStatistics(shift, prescale, mean, variance, rstd), has_elements

@@ -94,7 +94,7 @@ class XlaBackend(Backend):
                 return statistics.compute_statistics(samples, x, epsilon, center)
             shard = MaskedSamples(x.shape, axes, inputs.mask)
             devices = across_devices.Devices(mesh_axes)
-            return across_devices.compute_statistics(shard, x, epsilon, center, devices)[0]
+            return across_devices.compute_merged_statistics(shard, x, epsilon, center, devices)[0]
 
         if self.target.platform == "cpu":
             return checked.compute_statistics(samples, inputs, epsilon, center, compute_exact)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_layernorm._src.core.operands import Inputs, get_full_shape
+from jax_layernorm._src.core.statistics import upcast_rounded
 
 
 def upcast_x(inputs: Inputs[Array], allow_bitcast: bool = True) -> Array:
@@ -24,8 +25,4 @@ def upcast(value: Array, dtype: np.dtype, allow_bitcast: bool = True) -> Array:
         # On a GPU this costs one operation, where reduce_precision costs seven.
         bits = lax.bitcast_convert_type(value, jnp.uint16).astype(jnp.uint32)
         return lax.bitcast_convert_type(bits << 16, jnp.float32).astype(dtype)
-    if value.dtype == jnp.bfloat16:
-        rounded: Array = lax.reduce_precision(value.astype(dtype), exponent_bits=8, mantissa_bits=7)
-        return rounded
-    # Processors compute in the other dtypes, and neither XLA nor LLVM simplifies across a select.
-    return jnp.where(jnp.isnan(value), -value, value).astype(dtype)
+    return upcast_rounded(value, dtype)
