@@ -65,9 +65,10 @@ def _build_layers(
     shapes: Sequence[Shape], dtypes: Sequence[str] = ("float32",), **fields: Any
 ) -> list[Case]:
     """The layer alone, for each dtype and shape. `fields` are those of Case or of NormOptions."""
-    shown = [f"{key}={fields[key]}" for key in fields if key not in ("center", "parameter_dtype")]
-    name = " ".join(["LayerNorm" if fields.get("center", True) else "RMSNorm", *shown])
+    hidden_keys = ("center", "group_count", "parameter_dtype")
+    shown = [f"{key}={value}" for key, value in fields.items() if key not in hidden_keys]
     options = NormOptions(**{key: fields.pop(key) for key in NormOptions._fields if key in fields})
+    name = " ".join([options.layer_name, *shown])
     return [
         Case(name, None, shape, dtype, 0.05 if "16" in dtype else 1e-3, options=options, **fields)
         for dtype, shape in itertools.product(dtypes, shapes)
@@ -147,6 +148,17 @@ _IMAGE_NORMS = [  # all have parameters per channel
     *_build_image_norms([(32, 64, 14, 14)], reduction_axes=(0, 2, 3), axis=1),
     *_build_image_norms([(8, 1024, 8, 16)], reduction_axes=(1, 3)),
 ]
+_build_group_norms = partial(_build_layers, group_count=networks.GROUP_COUNT, activation="silu")
+_IMAGE_SHAPES = [  # (batch, height, width, channels)
+    (2, 12, 12, 1280),
+    (2, 24, 24, 640),
+    (2, 48, 48, 320),
+    (8, 32, 32, 128),
+    (1, 96, 96, 256),
+    (1, 192, 192, 128),
+]
+_CHANNELS_FIRST_SHAPES = [(batch, channels, *size) for batch, *size, channels in _IMAGE_SHAPES]
+_GROUP_NORM_BLOCK = Case("GroupNorm block", networks.apply_group_norm_block, (1, 128, 128, 64))
 _MESHES = [
     *_build_layers([(2048, 768), (16384, 96)], split="batch"),
     _build_mlp((4096, 8), 128, split="batch"),
@@ -187,6 +199,14 @@ def get_suites(seed: int) -> dict[str, list[Group]]:
     def group_by_dtype(shapes: Sequence[Shape]) -> list[Group]:
         return [Group(dtype, _build_layers(shapes, [dtype]), _ALL_CONTENDERS) for dtype in _DTYPES]
 
+    group_norms = [
+        Group(f"{title}, {dtype}", _build_group_norms(shapes, [dtype], axis=axis), _MAIN_CONTENDERS)
+        for title, shapes, axis in [
+            ("Channels last", _IMAGE_SHAPES, -1),
+            ("Channels first", _CHANNELS_FIRST_SHAPES, 1),
+        ]
+        for dtype in _DTYPES
+    ]
     return {
         "headline": group_by_dtype(_HEADLINE_SHAPES),
         "drawn": group_by_dtype(_draw_shapes(seed)),
@@ -195,6 +215,7 @@ def get_suites(seed: int) -> dict[str, list[Group]]:
             Group("Options", _OPTIONS, ("ours", "Flax", "PyTorch", "unfused")),
             Group("After an activation", [_build_after_gelu((576, 640))], _MODEL_CONTENDERS),
         ],
+        "groups": [*group_norms, Group("In a model", [_GROUP_NORM_BLOCK], _MODEL_CONTENDERS)],
         "models": [Group("Models", _MODELS, _MODEL_CONTENDERS)],
         "routes": [
             Group("Routes", _ROUTES, _MODEL_CONTENDERS),

@@ -52,11 +52,16 @@ def _is_plain(case: Case) -> bool:
     return not (case.network or case.transform or has_options or has_operands)
 
 
+def _is_supported_by_onednn(case: Case) -> bool:
+    is_group_norm = case.options.group_count is not None
+    return _is_plain(case) or (is_group_norm and not case.has_mask)
+
+
 def _build_onednn(workload: Workload, step: str) -> Call:
     if not onednn.get_version() or workload.case.dtype not in onednn.DTYPES:
         raise NotImplementedError(f"no oneDNN for {workload.case.dtype}")
     (x, _, params), _, dy = workload.draw_arguments().select(step)
-    return onednn.build_call(x, params["scale"], params["bias"], dy, norms.EPSILON)
+    return onednn.build_call(x, params["scale"], params["bias"], dy, workload.case.options)
 
 
 def _build_onnx(workload: Workload, step: str) -> Call:
@@ -106,7 +111,7 @@ CONTENDERS = {
     "Flax": Contender(norms.build_flax),
     "Equinox": Contender(norms.build_equinox, supports=_is_plain, package="equinox"),
     "PyTorch": Contender(build_call=pytorch.build_call, supports=pytorch.supports, package="torch"),
-    "oneDNN": Contender(build_call=_build_onednn, supports=_is_plain),
+    "oneDNN": Contender(build_call=_build_onednn, supports=_is_supported_by_onednn),
     "ONNX RT": Contender(build_call=_build_onnx, supports=_is_plain, package="onnxruntime"),
     "no norm": Contender(
         norms.build_identity, supports=lambda case: bool(case.network), is_norm=False

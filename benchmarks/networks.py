@@ -16,6 +16,7 @@ type Network = Callable[[NormLayer, Array], Array]
 
 LAYER_COUNT = 2  # each case's norm_count depends on it
 HEAD_WIDTH = 64
+GROUP_COUNT = 32  # of a group norm
 
 
 class NetworkModule(nn.Module):
@@ -184,6 +185,15 @@ def apply_unet_block(norm: NormLayer, x: Array) -> Array:
     branch = x
     for _ in range(2):
         branch = nn.Conv(x.shape[-1], (3, 3))(nn.silu(norm(branch)))
+    return x + branch
+
+
+def apply_group_norm_block(norm: NormLayer, x: Array) -> Array:
+    """The residual block of a diffusion UNet: two group norms with SiLU, and two convolutions."""
+    branch = x
+    for _ in range(2):
+        convolve = nn.Conv(x.shape[-1], (3, 3), dtype=x.dtype, param_dtype=x.dtype)
+        branch = convolve(norm(branch, group_count=GROUP_COUNT, activation="silu"))
     return x + branch
 
 

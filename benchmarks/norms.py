@@ -6,6 +6,8 @@ from importlib import import_module
 from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from flax import linen
 from jax import Array, ShapeDtypeStruct
 
 import jax_layernorm as ln
@@ -20,14 +22,24 @@ type NormFactory = Callable[[NormOptions, ShapeDtypeStruct], Norm]  # given x's 
 
 
 class NormOptions(NamedTuple):
-    axis: int = -1
-    reduction_axes: Shape | None = None  # of a module, if they are not `axis`
+    """Selects the kind of norm, in terms that every contender can implement."""
+
+    axis: int = -1  # the feature axis, or a group norm's channel axis
+    reduction_axes: Shape | None = None  # a module's normalised axes, if they are not `axis`
+    group_count: int | None = None  # makes the layer a group norm
     center: bool = True
     has_parameters: bool = True
     parameter_axis: int | None = None  # another axis of x along which the parameters vary
     scale_offset: float = 0.0
     activation: Literal["relu", "silu"] | None = None
     interface: Literal["function", "linen", "nnx"] = "function"
+
+    @property
+    def layer_name(self) -> str:
+        """The name of the Flax module that these options describe."""
+        if self.group_count:
+            return "GroupNorm"
+        return "LayerNorm" if self.center else "RMSNorm"
 
     @property
     def needs_separate_affine(self) -> bool:
@@ -56,13 +68,15 @@ def build_ours(
     if options.interface != "function":
         return _build_module("jax_layernorm", options, x_type, implementation=implementation)
     keywords = {
-        "axis": options.axis,
         "epsilon": EPSILON,
-        "center": options.center,
         "scale_offset": options.scale_offset,
         "activation": options.activation and getattr(jax.nn, options.activation),
         "implementation": implementation,
     }
+    if options.group_count:
+        keywords |= {"num_groups": options.group_count, "channel_axis": options.axis}
+        return lambda params, x, mask=None, **_: ln.group_norm(x, **params, mask=mask, **keywords)
+    keywords |= {"axis": options.axis, "center": options.center}
 
     def apply(
         params: Params, x: Array, mask: Array | None = None, residual: Array | None = None
@@ -91,6 +105,8 @@ def build_unfused(build_norm: NormFactory, options: NormOptions, x_type: ShapeDt
 
 
 def build_flax(options: NormOptions, x_type: ShapeDtypeStruct) -> Norm:
+    if options.group_count:
+        return build_unfused(_build_flax_group_norm, options, x_type)
     if not options.needs_separate_affine:
         return build_unfused(partial(_build_module, "flax"), options, x_type)
     norm = _build_module("flax", options._replace(has_parameters=False), x_type)
@@ -114,11 +130,30 @@ def build_identity(options: NormOptions, x_type: ShapeDtypeStruct) -> Norm:
     return lambda params, x, mask, residual: x if residual is None else (x + residual,) * 2
 
 
+def _build_flax_group_norm(options: NormOptions, x_type: ShapeDtypeStruct) -> Norm:
+    """Flax's GroupNorm needs the channels last, so any other channel axis is moved there."""
+    module = linen.GroupNorm(
+        options.group_count,
+        epsilon=EPSILON,
+        dtype=x_type.dtype,
+        use_scale=options.has_parameters,
+        use_bias=options.has_parameters,
+        parent=None,
+    )
+
+    def apply(params: Params, x: Array, mask: Array | None = None) -> Array:
+        x, mask = jax.tree.map(lambda array: jnp.moveaxis(array, options.axis, -1), (x, mask))
+        y = module.apply({"params": params}, x, mask=mask)
+        return jnp.moveaxis(y, -1, options.axis)
+
+    return apply
+
+
 def _build_module(
     package: str, options: NormOptions, x_type: ShapeDtypeStruct, **keywords: object
 ) -> Norm:
     """The module of `package`, Flax's or ours."""
-    name = "LayerNorm" if options.center else "RMSNorm"
+    name = options.layer_name
     keywords |= {"epsilon": EPSILON, "feature_axes": options.axis}
     keywords["reduction_axes"] = options.reduction_axes or options.axis
     keywords["dtype"] = x_type.dtype

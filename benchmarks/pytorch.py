@@ -59,8 +59,18 @@ def build_call(workload: Workload, step: str) -> Call:
         variance = (centered * centered * mask).sum(-1, True) / count
         return apply_affine(options, centered * (variance + EPSILON).rsqrt(), *weights)
 
+    def apply_group_norm() -> "Tensor":
+        # With the channels last, this view has PyTorch's channels_last memory format.
+        channels_first = x.movedim(options.axis, 1)
+        y = functional.group_norm(channels_first, options.group_count, *weights, eps=EPSILON)
+        if options.activation:
+            y = getattr(functional, options.activation)(y)
+        return y.movedim(1, options.axis)
+
     apply = apply_stock if options.axis == -1 else apply_transposed
-    if options.needs_separate_affine:
+    if options.group_count:
+        apply = apply_group_norm
+    elif options.needs_separate_affine:
         apply = apply_with_separate_affine
     elif options.activation:
         apply = apply_with_activation
