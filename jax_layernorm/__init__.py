@@ -3,8 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from jax_layernorm._src.frontend import flax_support  # noqa: F401  (it registers a context with JAX
-from jax_layernorm.functional import add_layer_norm, apply, init, layer_norm, moments, rms_norm
+from jax_layernorm.functional import (
+    add_layer_norm,
+    apply,
+    default_implementation,
+    group_norm,
+    init,
+    layer_norm,
+    moments,
+    rms_norm,
+)
 
 __version__ = "0.3.0"
 
@@ -13,6 +21,8 @@ __all__ = [
     "RMSNorm",
     "add_layer_norm",
     "apply",
+    "default_implementation",
+    "group_norm",
     "init",
     "layer_norm",
     "linen",

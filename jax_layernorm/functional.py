@@ -1,4 +1,4 @@
-"""mlpack's LayerNorm as pure functions."""
+"""mlpack's LayerNorm, and the norms that derive from it, as pure functions."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,31 +7,40 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_layernorm._src.backends.xla import rounding
-from jax_layernorm._src.core import statistics
 from jax_layernorm._src.core.activations import Activation
-from jax_layernorm._src.core.operands import Inputs, get_compute_dtype
-from jax_layernorm._src.frontend import integers, validation
-from jax_layernorm._src.frontend.entry import Options, call_layer
+from jax_layernorm._src.core.operands import Inputs
+from jax_layernorm._src.frontend import contexts, groups, shapes, validation
+from jax_layernorm._src.frontend.entry import call_layer
+from jax_layernorm._src.frontend.moments import compute_moments
+from jax_layernorm._src.frontend.options import CallOptions
 from jax_layernorm._src.frontend.validation import Axes, Implementation
-from jax_layernorm._src.primitives import reduced_axes
 
-DEFAULT_EPSILON = 1e-8  # mlpack's
-DEFAULT_RMS_EPSILON = 1e-6  # Flax's
+MLPACK_EPSILON = 1e-8
+FLAX_EPSILON = 1e-6
 
 
 def init(
     size: Axes, dtype: DTypeLike = jnp.float32, *, scale_offset: float = 0.0
 ) -> dict[str, jax.Array]:
-    """Returns a new layer's parameters: `scale` (mlpack's gamma) of ones, `bias` (beta) of zeros.
-
-    `size` is the number of features, or the shape of several normalised axes. Pass the same
-    `scale_offset` as to `apply`: the stored scale starts at 1 - scale_offset.
+    """Creates the parameters of a new layer, for `apply`.
 
     >>> init(3)["scale"]
     Array([1., 1., 1.], dtype=float32)
     >>> init(3, scale_offset=1.0)["scale"]
     Array([0., 0., 0.], dtype=float32)
+
+    Args:
+        size: The number of features, or the shape of several normalised axes.
+        dtype: The floating dtype of the parameters.
+        scale_offset: The `scale_offset` that will be passed to `apply`.
+
+    Returns:
+        A dict with "scale" (mlpack's gamma), filled with `1 - scale_offset`, and "bias" (mlpack's
+        beta), filled with zeros.
+
+    Raises:
+        TypeError: If `size` is not an int or a tuple of ints, or `dtype` is not floating.
+        ValueError: If a size is not positive.
     """
     shape = validation.validate_sizes("size", size)
     validation.validate_float_dtype(dtype)
@@ -44,7 +53,7 @@ def apply(
     x: ArrayLike,
     *,
     axis: Axes | None = None,
-    epsilon: ArrayLike = DEFAULT_EPSILON,
+    epsilon: ArrayLike = MLPACK_EPSILON,
     center: bool = True,
     mask: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -52,14 +61,26 @@ def apply(
     activation: Activation | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """Applies the layer with the parameters from `init`; either of them may be left out.
-
-    Without `axis`, it normalises the trailing axes whose shape the parameters have, or the last if
-    there are none. Parameters that broadcast, or have size 1 along one of several axes, need
-    `axis`. `axis=0` is mlpack's layout of one sample per column. See `layer_norm` for the options.
+    """Applies the layer with the parameters from `init`.
 
     >>> apply(init(2), jnp.array([[1.0, 3.0]])).round(3)
     Array([[-1.,  1.]], dtype=float32)
+
+    Args:
+        params: A mapping with "scale" and "bias". Either may be absent or None.
+        x: Floats or integers, of any rank.
+        axis: The axis or axes to normalise. By default they are the trailing axes whose shape the
+            parameters have, or the last axis if there are no parameters. `axis=0` is mlpack's
+            layout, with one sample per column.
+        epsilon, center, mask, dtype, scale_offset, activation, implementation: As in `layer_norm`.
+
+    Returns:
+        The normalised array, with x's shape.
+
+    Raises:
+        TypeError: If `params` is not a mapping, or as in `layer_norm`.
+        ValueError: If `params` has another key, if `axis` is None and the parameters' shape does
+            not determine it, or as in `layer_norm`.
     """
     if not isinstance(params, Mapping):
         raise TypeError(
@@ -72,14 +93,13 @@ def apply(
             "(beta). From Flax variables, pass the layer's own entry under 'params'."
         )
     x = validation.convert_to_array("x", x)
-    arrays = {
-        name: validation.convert_to_array(name, p) for name, p in params.items() if p is not None
-    }
+    scale = validation.convert_scale(params.get("scale"), x)
+    bias = validation.convert_to_array("bias", params.get("bias"))
     if axis is None:
-        shapes = {name: array.shape for name, array in arrays.items()}
-        axis = validation.infer_axes(getattr(x, "shape", ()), shapes)
+        axis = shapes.infer_axes(x, scale, bias)
     options = _build_options(axis, center, dtype, scale_offset, implementation)
-    return call_layer(options, Inputs(x=x, epsilon=epsilon, mask=mask, **arrays), activation).y
+    inputs = Inputs(x=x, epsilon=epsilon, scale=scale, bias=bias, mask=mask)
+    return call_layer(options, inputs, activation).y
 
 
 def layer_norm(
@@ -88,7 +108,7 @@ def layer_norm(
     bias: ArrayLike | None = None,
     *,
     axis: Axes = -1,
-    epsilon: ArrayLike = DEFAULT_EPSILON,
+    epsilon: ArrayLike = MLPACK_EPSILON,
     center: bool = True,
     mask: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -96,7 +116,10 @@ def layer_norm(
     activation: Activation | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """Returns scale * (x - mean) / sqrt(variance + epsilon) + bias.
+    """Computes `scale * (x - mean) / sqrt(variance + epsilon) + bias`.
+
+    >>> [round(y, 3) for y in layer_norm(40000 + jnp.arange(4.0)).tolist()]
+    [-1.342, -0.447, 0.447, 1.342]
 
     Args:
         x: Floats or integers, of any rank.
@@ -104,17 +127,25 @@ def layer_norm(
             broadcasts to x: (B, 1, D) is adaLN, and a scalar is shared by all elements.
         axis: The axis or axes to normalise.
         epsilon: Added to the variance. It may be a scalar array, traced or not.
-        center: False leaves the mean in, which is RMSNorm.
+        center: Whether to subtract the mean. False gives RMSNorm.
         mask: Broadcasts to x, and selects the elements that the statistics use.
-        dtype: The result's dtype. By default x's, or float32 for integers.
-        scale_offset: Added to `scale`, in float32 or wider.
-        activation: An elementwise function of the result. jax.nn.relu and jax.nn.silu are fused.
-        implementation: "xla", "llvm", "mosaic_gpu", or several in order of preference. None
-            selects "llvm" on a CPU, except for unsupported calls and large inputs that it would
-            have to transpose, and "xla" otherwise.
+        dtype: The result's dtype. By default it is x's, or float32 for integers.
+        scale_offset: A number added to `scale`, in float32 or wider.
+        activation: An elementwise function applied to the result. The kernels fuse `jax.nn.relu`
+            and `jax.nn.silu`.
+        implementation: "xla", "llvm" or "mosaic_gpu", or a sequence of these in order of
+            preference, or "reference" for ordinary `jax.numpy` operations. None follows
+            `default_implementation`. Outside that context it selects "llvm" for most calls on a
+            CPU, and "xla" otherwise.
 
-    >>> [round(y, 3) for y in layer_norm(40000 + jnp.arange(4.0)).tolist()]
-    [-1.342, -0.447, 0.447, 1.342]
+    Returns:
+        The normalised array, with x's shape.
+
+    Raises:
+        TypeError: If an array is not real, an option has the wrong type, or `scale` is Python ints
+            that equal x's trailing shape, like PyTorch's `normalized_shape`.
+        ValueError: If an axis, a parameter or the mask does not match x's shape, `epsilon` is
+            negative or not finite, or no named implementation supports the call.
     """
     options = _build_options(axis, center, dtype, scale_offset, implementation)
     inputs = Inputs(x=x, epsilon=epsilon, scale=scale, bias=bias, mask=mask)
@@ -127,19 +158,29 @@ def rms_norm(
     *,
     bias: ArrayLike | None = None,
     axis: Axes = -1,
-    epsilon: ArrayLike = DEFAULT_RMS_EPSILON,
+    epsilon: ArrayLike = FLAX_EPSILON,
     mask: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     scale_offset: float = 0.0,
     activation: Activation | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """Returns scale * x / sqrt(mean(x ** 2) + epsilon).
-
-    This is `layer_norm` with center=False and Flax's default epsilon, and takes its other options.
+    """Computes `scale * x / sqrt(mean(x ** 2) + epsilon)`.
 
     >>> [round(y, 3) for y in rms_norm(jnp.array([1.0, 7.0]), jnp.array([1.0, 2.0])).tolist()]
     [0.2, 2.8]
+
+    Args:
+        x: Floats or integers, of any rank.
+        epsilon: Added to the mean square. The default is Flax's.
+        scale, bias, axis, mask, dtype, scale_offset, activation, implementation: As in
+            `layer_norm`.
+
+    Returns:
+        The normalised array, with x's shape.
+
+    Raises:
+        TypeError, ValueError: As in `layer_norm`.
     """
     options = _build_options(axis, False, dtype, scale_offset, implementation)
     inputs = Inputs(x=x, epsilon=epsilon, scale=scale, bias=bias, mask=mask)
@@ -153,7 +194,7 @@ def add_layer_norm(
     bias: ArrayLike | None = None,
     *,
     axis: Axes = -1,
-    epsilon: ArrayLike = DEFAULT_EPSILON,
+    epsilon: ArrayLike = MLPACK_EPSILON,
     center: bool = True,
     mask: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -161,11 +202,24 @@ def add_layer_norm(
     activation: Activation | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns `layer_norm(x + residual, ...)` and `x + residual`. The kernels fuse the addition.
+    """Adds a residual to x and normalises the sum. The kernels do both in one pass.
 
     >>> y, residual_out = add_layer_norm(jnp.array([1.0, 2.0]), jnp.array([0.0, 1.0]))
     >>> y.round(3), residual_out
     (Array([-1.,  1.], dtype=float32), Array([1., 3.], dtype=float32))
+
+    Args:
+        x: Floats or integers, of any rank.
+        residual: An array of x's shape.
+        scale, bias, axis, epsilon, center, mask, dtype, scale_offset, activation, implementation:
+            As in `layer_norm`.
+
+    Returns:
+        `layer_norm(x + residual, ...)` and `x + residual`.
+
+    Raises:
+        TypeError: If `residual` is None, or as in `layer_norm`.
+        ValueError: If `residual` does not have x's shape, or as in `layer_norm`.
     """
     options = _build_options(axis, center, dtype, scale_offset, implementation)
     if residual is None:
@@ -176,47 +230,102 @@ def add_layer_norm(
     return y, residual_out
 
 
+def group_norm(
+    x: ArrayLike,
+    num_groups: int,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    channel_axis: int = -1,
+    epsilon: ArrayLike = FLAX_EPSILON,
+    center: bool = True,
+    mask: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    scale_offset: float = 0.0,
+    activation: Activation | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Normalises each group of adjacent channels in each example, together with all its pixels.
+
+    One group for each channel gives an instance norm.
+
+    >>> group_norm(jnp.array([[1.0, 3.0, 10.0, 30.0]]), 2).round(3)
+    Array([[-1.,  1., -1.,  1.]], dtype=float32)
+
+    Args:
+        x: Floats or integers. Axis 0 is the batch, and every axis other than that and
+            `channel_axis` is spatial.
+        num_groups: The number of groups, which must divide the number of channels.
+        scale, bias: Optional, of shape (channels,).
+        channel_axis: The axis of the channels: -1 in Flax's layout, and 1 in PyTorch's.
+        epsilon: Added to the variance. The default is Flax's.
+        center, mask, dtype, scale_offset, activation, implementation: As in `layer_norm`.
+
+    Returns:
+        The normalised array, with x's shape.
+
+    Raises:
+        TypeError: If `num_groups` or `channel_axis` is not an int, or as in `layer_norm`.
+        ValueError: If `channel_axis` is the batch axis, `num_groups` does not divide the number of
+            channels, a parameter's shape is not (channels,), or as in `layer_norm`.
+    """
+    x = validation.convert_to_array("x", x)
+    scale = validation.convert_to_array("scale", scale)
+    bias = validation.convert_to_array("bias", bias)
+    num_groups = validation.validate_integer("num_groups", num_groups)
+    channel_axis = validation.validate_integer("channel_axis", channel_axis)
+    groups.check_channels(Inputs(x=x, scale=scale, bias=bias), num_groups, channel_axis)
+    options = _build_options(-1, center, dtype, scale_offset, implementation)._replace(
+        axes=tuple(range(1, x.ndim)), feature_axes=(channel_axis % x.ndim,), group_count=num_groups
+    )
+    inputs = Inputs(x=x, epsilon=epsilon, scale=scale, bias=bias, mask=mask)
+    return call_layer(options, inputs, activation).y
+
+
 def moments(x: ArrayLike, axis: Axes = -1) -> tuple[jax.Array, jax.Array]:
-    """Returns mlpack's Mean() and Variance() over `axis`, which is dropped, in at least float32.
+    """Computes the statistics that mlpack's layer reports as `Mean()` and `Variance()`.
 
     >>> moments(jnp.array([[1.0, 3.0]]))
     (Array([2.], dtype=float32), Array([1.], dtype=float32))
+
+    Args:
+        x: Floats or integers, of any rank.
+        axis: The axis or axes of each sample.
+
+    Returns:
+        The mean, and the variance with the number of elements as its divisor. Both have x's shape
+        without `axis`. They are float64 if x is, and otherwise float32.
+
+    Raises:
+        TypeError: If `x` is not real, or `axis` is not an int or a tuple of ints.
+        ValueError: If an axis is out of range, repeated or empty.
     """
-    array = validation.convert_to_array("x", x)
-    digits = integers.split_if_wrapping(array)
-    result: tuple[jax.Array, jax.Array] = _moments(
-        array, validation.validate_integers("axis", axis), digits
-    )
-    return result
+    axes = validation.validate_integers("axis", axis)
+    return compute_moments(validation.convert_to_array("x", x), axes)
 
 
-@partial(jax.jit, static_argnums=1)
-def _moments(
-    operand: jax.Array, axis: tuple[int, ...], digits: list[jax.Array] | None
-) -> tuple[jax.Array, jax.Array]:
-    """`digits` replace an `operand` that has wrapped."""
-    x = validation.check_real("x", reduced_axes.strip_reduced_axes("x", operand))
-    dtype = get_compute_dtype(x.dtype)
-    samples = statistics.Samples(
-        x.shape, validation.canonicalize_reduction_axes("axis", axis, x.shape)
-    )
-    # epsilon=1 does not affect the moments, and keeps a constant sample's prescale moderate.
-    compute_statistics = partial(
-        statistics.compute_statistics, samples, epsilon=jnp.ones((), dtype), center=True
-    )
-    digits = digits or [x]
-    values = integers.join_digits(digits, dtype)
-    if x.dtype.itemsize > 1 and jnp.issubdtype(x.dtype, jnp.floating):
-        values = rounding.upcast(x, dtype, allow_bitcast=False)
-    unshifted = compute_statistics(values)
-    mean = unshifted.shift + unshifted.mean / unshifted.prescale
-    shifted = unshifted
-    if integers.is_wide_integer(x):
-        shifted = compute_statistics(integers.subtract_maximum(digits, samples.axes, dtype))
-    variance = shifted.variance / shifted.prescale / shifted.prescale
-    return reduced_axes.restore_reduced_axes(mean, operand), reduced_axes.restore_reduced_axes(
-        variance, operand
-    )
+def default_implementation(implementation: Implementation) -> contexts.ReentrantContext:
+    """Sets what `implementation=None` means, in functions, modules and both `accelerate`s.
+
+    The setting applies to the thread that enters the context, and the innermost context decides.
+    It is part of jit's cache key, so it also reaches a function that has been compiled before. A
+    call that names an implementation keeps it.
+
+    >>> with default_implementation("reference"):
+    ...     "layer_norm_forward" in str(jax.make_jaxpr(layer_norm)(jnp.ones(4)))
+    False
+
+    Args:
+        implementation: As in `layer_norm`. None restores the platform's default.
+
+    Returns:
+        A context manager, which is also a decorator.
+
+    Raises:
+        ValueError: If `implementation` is not a valid name or sequence of names.
+    """
+    names = validation.validate_implementations(implementation)
+    return contexts.ReentrantContext(partial(contexts.set_default_implementations, names))
 
 
 def _build_options(
@@ -225,11 +334,13 @@ def _build_options(
     dtype: DTypeLike | None,
     scale_offset: float,
     implementation: Implementation,
-) -> Options:
+) -> CallOptions:
     if center not in (True, False):
         raise TypeError(f"center must be True or False; got {center!r}.")
-    axes = validation.validate_integers("axis", axis)
-    implementations = validation.validate_implementations(implementation)
-    return Options(
-        axes, bool(center), dtype, implementations, validation.validate_scale_offset(scale_offset)
+    return CallOptions(
+        axes=validation.validate_integers("axis", axis),
+        center=bool(center),
+        dtype=dtype,
+        implementations=validation.validate_implementations(implementation),
+        scale_offset=validation.validate_scale_offset(scale_offset),
     )

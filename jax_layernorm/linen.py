@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 
 from jax_layernorm._src.core.activations import Activation
 from jax_layernorm._src.core.operands import Inputs
-from jax_layernorm._src.frontend import flax_support, validation
+from jax_layernorm._src.frontend import contexts, flax_support, validation
 from jax_layernorm._src.frontend.acceleration import AccelerationContext
-from jax_layernorm.functional import DEFAULT_EPSILON
+from jax_layernorm.functional import MLPACK_EPSILON
 
 
 class _Norm(nn.Module):
@@ -83,7 +83,7 @@ class LayerNorm(_Norm, nn.LayerNorm):
     (Array([-1.,  1.], dtype=float32), Array([2., 4.], dtype=float32))
     """
 
-    epsilon: float = DEFAULT_EPSILON
+    epsilon: float = MLPACK_EPSILON
 
 
 class RMSNorm(_Norm, nn.RMSNorm):
@@ -113,7 +113,7 @@ def _intercept_method(
     context: nn.module.InterceptorContext,
 ) -> object:
     layer = context.module
-    extras = flax_support.acceleration_extras.value
+    extras = contexts.acceleration_extras.value
     if not isinstance(layer, nn.LayerNorm | nn.RMSNorm) or isinstance(layer, _Norm):
         return method(*args, **kwargs)
     # Flax must refuse `residual` here too, or the model would run only inside the context.

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_layernorm._src.core import activations
 from jax_layernorm._src.core.operands import Inputs
 from jax_layernorm._src.frontend import flax_support, validation
-from jax_layernorm.functional import DEFAULT_EPSILON, DEFAULT_RMS_EPSILON
+from jax_layernorm.functional import FLAX_EPSILON, MLPACK_EPSILON
 
 
 class _RMSNormOptions(TypedDict, total=False):
@@ -153,7 +153,7 @@ class LayerNorm(_Norm, nnx.LayerNorm):
         self,
         num_features: int,
         *,
-        epsilon: ArrayLike = DEFAULT_EPSILON,
+        epsilon: ArrayLike = MLPACK_EPSILON,
         **options: Unpack[_LayerNormOptions],
     ) -> None:
         super().__init__(num_features, epsilon=epsilon, **options)
@@ -166,7 +166,7 @@ class RMSNorm(_Norm, nnx.RMSNorm):
         self,
         num_features: int,
         *,
-        epsilon: ArrayLike = DEFAULT_RMS_EPSILON,
+        epsilon: ArrayLike = FLAX_EPSILON,
         **options: Unpack[_RMSNormOptions],
     ) -> None:
         super().__init__(num_features, epsilon=epsilon, **options)

@@ -67,7 +67,7 @@ def test_mypy_reports_exactly_the_mistakes(tmp_path):
 
 
 def test_the_implementation_type_names_every_back_end():
-    assert typing.get_args(validation.ImplementationName) == dispatch.IMPLEMENTATIONS
+    assert typing.get_args(validation.BackendName) == dispatch.IMPLEMENTATIONS
 
 
 @pytest.mark.parametrize("norm", ["LayerNorm", "RMSNorm"])

@@ -8,7 +8,7 @@ from types import CodeType
 
 from flax import linen as nn
 
-from jax_layernorm._src.frontend import flax_support
+from jax_layernorm._src.frontend import contexts, flax_support
 
 # The sys.monitoring tool IDs that Python assigns to no debugger, profiler or optimizer.
 _UNASSIGNED_TOOL_IDS = (4, 3)
@@ -41,7 +41,7 @@ class AccelerationContext(contextlib.ContextDecorator):
         stack = contextlib.ExitStack()
         if not _thread_state.entries:
             stack.enter_context(nn.intercept_methods(self.interceptor))
-        stack.enter_context(flax_support.acceleration_extras(self.extras))
+        stack.enter_context(contexts.acceleration_extras(self.extras))
         _thread_state.entries.append((self, stack))
 
     def __exit__(self, *exception: object) -> None:

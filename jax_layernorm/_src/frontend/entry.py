@@ -1,17 +1,23 @@
-"""The entry point that every public interface calls."""
+"""The path that every call takes, from the user's arguments to the forward primitive.
+
+`call_layer` runs on every eager call, so it only converts the arguments to arrays. Everything else
+happens in `_apply_layer`, which is jitted and therefore runs once for each combination of shapes,
+dtypes and options.
+"""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.typing import ArrayLike, DTypeLike
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jax_layernorm._src.backends import dispatch
 from jax_layernorm._src.backends.xla import across_devices
-from jax_layernorm._src.core import activations
+from jax_layernorm._src.core import activations, reference
 from jax_layernorm._src.core.operands import (
     MAX_MODERATE_EPSILON,
     MIN_MODERATE_EPSILON,
@@ -21,8 +27,9 @@ from jax_layernorm._src.core.operands import (
     get_compute_dtype,
     map_operands,
 )
-from jax_layernorm._src.frontend import integers, validation
-from jax_layernorm._src.frontend.integers import AnyArray
+from jax_layernorm._src.frontend import contexts, integers, shapes, validation
+from jax_layernorm._src.frontend.options import CallOptions
+from jax_layernorm._src.frontend.validation import REFERENCE
 from jax_layernorm._src.primitives import (
     alignment,
     definitions,
@@ -30,53 +37,54 @@ from jax_layernorm._src.primitives import (
     reduced_axes,
 )
 
-_KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)
-
-
-class Options(NamedTuple):
-    """The hashable arguments. They key jit's cache, so most checks run only when tracing."""
-
-    axis: tuple[int, ...]
-    center: bool
-    dtype: DTypeLike | None
-    implementations: tuple[str, ...] | None
-    scale_offset: float = 0.0
-    feature_axes: tuple[int, ...] | None = None  # the axes of a Flax module's parameters
-    devices: across_devices.Devices | None = None
+# The dtypes that the back ends load and store. Any other is converted to the compute dtype.
+_BACKEND_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)
 
 
 def call_layer(
-    options: Options, inputs: Inputs[ArrayLike], activation: activations.Activation | None = None
-) -> Outputs[jax.Array]:
-    """`inputs` are the caller's arguments, not yet converted or validated."""
-    static_epsilon, epsilon_operand = _split_epsilon(inputs.epsilon)
-    arguments = inputs._replace(epsilon=None)  # type: ignore[arg-type]
-    arrays: Inputs[AnyArray] = Inputs._make(
-        map(validation.convert_to_array, Inputs._fields, arguments)
-    )
-    digits = None
-    if any(map(integers.is_narrowed, arrays)):
-        digits = integers.split_if_wrapping(*_get_terms(arrays))
-        arrays = Inputs._make(map(integers.convert_if_wrapping, arrays))
-    if epsilon_operand is not None:
-        arrays = arrays._replace(epsilon=epsilon_operand)  # type: ignore[arg-type]
+    options: CallOptions,
+    arguments: Inputs[ArrayLike],
+    activation: activations.Activation | None = None,
+) -> Outputs[Array]:
+    """Computes the layer for a public function or module.
+
+    Args:
+        options: The static options of the call.
+        arguments: The user's arguments, not yet converted or validated.
+        activation: An elementwise function to apply to y, or None.
+
+    Returns:
+        y, and `x + residual` if there is a residual. Both have x's shape.
+
+    Raises:
+        TypeError: If an argument has the wrong type or dtype.
+        ValueError: If an argument has the wrong shape or value.
+    """
+    static_epsilon, epsilon_operand = _split_epsilon(arguments.epsilon)
+    inputs = validation.convert_arguments(arguments, epsilon_operand)
+    integer_sum = None
+    if any(map(integers.is_narrowed, inputs)):
+        inputs, integer_sum = integers.convert_wrapping_inputs(options, inputs)
 
     activation = activations.canonicalize(activation)
     fused_name = activation.name if isinstance(activation, activations.FusedActivation) else None
-    outputs: Outputs[jax.Array] = _jitted_layer_norm(
-        options, static_epsilon, fused_name, arrays, digits
-    )
-    if activation is None or fused_name:
-        return outputs
-    # An unfused activation is not in jit's cache key: it may be a new lambda, or hold tracers.
-    return outputs._replace(y=activations.apply_unfused(activation, outputs.y))
+    outputs: Outputs[Array] = _layer_norm(options, static_epsilon, fused_name, inputs)
+
+    if integer_sum is not None:
+        outputs = outputs._replace(residual_out=integer_sum)
+    if activation is not None and fused_name is None:
+        # It is applied outside jit, since it may be a new lambda in each call or hold tracers.
+        outputs = outputs._replace(y=activations.apply_unfused(activation, outputs.y))
+    return outputs
 
 
-def _split_epsilon(value: object) -> tuple[float | None, jax.Array | float | None]:
-    """Returns epsilon either as a constant of the program or as an operand, and None.
+def _split_epsilon(value: object) -> tuple[float | None, Array | float | None]:
+    """Validates epsilon, and decides whether it is a constant of the program or an operand.
 
-    An array is an operand, so that a new value compiles nothing. One outside float32 is not:
-    only the trace knows the type of the arithmetic, and it needs the value to check the range.
+    A Python number is a constant. An array is an operand, so that a new value compiles nothing.
+
+    Returns:
+        `(constant, None)` or `(None, operand)`.
     """
     epsilon = validation.validate_epsilon(value)
     if type(epsilon) is float:
@@ -84,134 +92,185 @@ def _split_epsilon(value: object) -> tuple[float | None, jax.Array | float | Non
     if isinstance(epsilon, jax.core.Tracer):
         return None, epsilon
     if not validation.is_representable(float(epsilon), np.float32):
+        # This value is valid only in float64. The compute dtype is chosen during tracing, where
+        # the value of an operand cannot be checked.
         return float(epsilon), None
-    # A number costs a transfer in each call, but a committed array may be on other devices than x.
-    if isinstance(value, jax.Array) and not value.committed:
+    # Passing the array avoids a transfer to the device in each call. A committed array is not
+    # passed, because jit refuses it if x is on other devices.
+    if isinstance(value, Array) and not value.committed:
         return None, value
     return None, float(epsilon)
 
 
-def _get_terms[T: AnyArray](inputs: Inputs[T]) -> list[T]:
-    """x and any residual, validated."""
-    x = validation.check_real("x", inputs.x)
-    return (
-        [x] if inputs.residual is None else [x, validation.check_residual(inputs.residual, x.shape)]
-    )
-
-
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def _layer_norm(
-    options: Options,
-    epsilon: float | None,
+    options: CallOptions,
+    static_epsilon: float | None,
     activation: str | None,
-    inputs: Inputs[jax.Array],
-    digits: list[jax.Array] | None,
-) -> Outputs[jax.Array]:
-    """If `epsilon` is None it is among the inputs. `digits` replace x + residual if that wraps."""
-    terms = _get_terms(inputs)
-    operands: Inputs[jax.Array] = Inputs._make(
-        map(reduced_axes.strip_reduced_axes, Inputs._fields, inputs)
-    )
-    outputs = _normalize(options, epsilon, activation, operands, digits)
-    return map_operands(
-        lambda _, result: reduced_axes.restore_reduced_axes(result, *terms), outputs
-    )
+    inputs: Inputs[Array],
+) -> Outputs[Array]:
+    """The jitted part of a call. Its name appears in jaxprs and profiles."""
+    if options.implementations is None:
+        options = options._replace(implementations=contexts.default_implementations.value)
+    if any(map(_is_reduced_or_unreduced, jax.tree.leaves(inputs))):
+        return _apply_to_reduced_inputs(options, static_epsilon, activation, inputs)
+    return _apply_layer(options, static_epsilon, activation, inputs)
 
 
-_jitted_layer_norm = jax.jit(_layer_norm, static_argnums=(0, 1, 2))
-
-
-def _normalize(
-    options: Options,
-    epsilon: float | None,
+def _apply_layer(
+    options: CallOptions,
+    static_epsilon: float | None,
     activation: str | None,
-    inputs: Inputs[jax.Array],
-    digits: list[jax.Array] | None,
-) -> Outputs[jax.Array]:
-    x = inputs.x
-    axes = validation.canonicalize_reduction_axes("axis", options.axis, x.shape)
-    residual = None  # set if the back end adds it
-    residual_out = None  # set if x + residual is computed here
-    if digits is not None:
-        x = integers.join_digits(digits, get_compute_dtype())
-        residual_out = None if inputs.residual is None else x
-    elif inputs.residual is not None:
-        if options.devices is None and _can_fuse_residual(inputs):
-            residual = inputs.residual
-        else:
-            x = x + inputs.residual
-            if x.dtype.itemsize == 1:  # XLA would skip the rounding to float8
-                x = lax.optimization_barrier(x)
-            residual_out = x
+    inputs: Inputs[Array],
+    bind_forward: Callable[[NormConfig, Inputs[Array]], Outputs[Array]] = definitions.forward,
+) -> Outputs[Array]:
+    """Validates `inputs`, chooses the dtypes, and binds the forward primitive.
 
-    input_dtype = x.dtype if residual is None else jnp.result_type(x, residual)
-    if options.dtype is not None:
-        dtype = validation.validate_float_dtype(options.dtype)
-    else:
-        dtype = input_dtype if jnp.issubdtype(input_dtype, jnp.floating) else jnp.dtype(jnp.float32)
-    compute_dtype = get_compute_dtype(input_dtype, dtype)
+    Args:
+        options: The static options of the call.
+        static_epsilon: The value of epsilon, or None if it is `inputs.epsilon`.
+        activation: The name of a fused activation, or None.
+        inputs: The user's arrays.
+        bind_forward: Binds the forward primitive.
 
-    mask = None if inputs.mask is None else validation.convert_mask(inputs.mask, x.shape)
-    if options.center and (digits or integers.is_wide_integer(x)):
-        x = integers.subtract_maximum(digits or [x], axes, compute_dtype, mask, options.devices)
-    is_moderate = epsilon is not None and MIN_MODERATE_EPSILON <= epsilon <= MAX_MODERATE_EPSILON
-    epsilon_value = (
-        inputs.epsilon
-        if epsilon is None
-        else validation.check_epsilon_range(epsilon, compute_dtype)
-    )
-    parameters = {
-        name: validation.reshape_parameter(name, value, x.shape, axes, options.feature_axes)
-        for name, value in {"scale": inputs.scale, "bias": inputs.bias}.items()
-        if value is not None
-    }
-    inputs = Inputs(
-        x=x,
-        epsilon=jnp.full((1,) * x.ndim, epsilon_value, compute_dtype),
-        residual=residual,
-        **parameters,
-    )
-    inputs = map_operands(
-        lambda _, value: value.astype(_get_kernel_dtype(value.dtype, compute_dtype)), inputs
-    )
-    inputs = alignment.align_operands(inputs._replace(mask=mask))
+    Returns:
+        y, and `x + residual` if there is a residual.
+    """
+    # Validate.
+    axes, operands = shapes.arrange_operands(options, inputs)
+    unfused_sum = None
+    if operands.residual is not None and not _can_fuse_residual(options, operands):
+        unfused_sum = _add_residual(options, operands.x, operands.residual)
+        operands = operands._replace(x=unfused_sum, residual=None)
 
+    # Choose the dtypes.
+    output_dtype, compute_dtype = _choose_dtypes(options, operands)
+    if options.center and integers.is_wide_integer(operands.x):
+        x = integers.subtract_maximum(
+            operands.x, axes, compute_dtype, operands.mask, options.devices
+        )
+        operands = operands._replace(x=x)
+    operands = _cast_operands(operands, static_epsilon, compute_dtype)
+
+    # Bind.
     config = NormConfig(
         axes=axes,
         center=options.center,
-        dtype=_get_kernel_dtype(dtype, compute_dtype),
+        dtype=_get_backend_dtype(output_dtype, compute_dtype),
         scale_offset=options.scale_offset,
         activation=activation,
         implementations=options.implementations,
-        has_moderate_epsilon=is_moderate,
+        has_moderate_epsilon=_is_moderate(static_epsilon),
     )
-    if options.devices is None:
-        outputs = reduced_axes.call_forward(config, inputs)
-    elif mesh_axes := options.devices.get_mesh_axes(inputs.x):
-        outputs = definitions.forward(dataclasses.replace(config, mesh_axes=mesh_axes), inputs)
-    elif "xla" in (names := options.implementations or ["xla"]):
-        dispatch.logger.info("%s%s on xla: samples are split across devices", x.dtype, [*x.shape])
-        inputs = reduced_axes.restrict_reduced_axes(inputs, frozenset())
-        outputs = Outputs(y=across_devices.normalize(config, options.devices, inputs))
+    operands = alignment.align_operands(operands)
+    if options.devices is not None:
+        outputs = _apply_across_devices(config, options.devices, operands)
+    elif options.implementations == REFERENCE:
+        outputs = reference.apply_layer(config, operands)
     else:
-        raise dispatch.create_unsupported_error(
-            dict.fromkeys(names, "samples are split across devices")
-        )
-    return Outputs(
-        y=outputs.y.astype(dtype),
-        residual_out=outputs.residual_out if residual_out is None else residual_out,
-    )
+        outputs = bind_forward(config, operands)
+
+    residual_out = outputs.residual_out if unfused_sum is None else unfused_sum
+    outputs = Outputs(outputs.y.astype(output_dtype), residual_out)
+    return map_operands(lambda _, result: shapes.restore_shape(result, inputs.x), outputs)
 
 
-def _get_kernel_dtype(dtype: np.dtype, compute_dtype: np.dtype) -> np.dtype:
-    return dtype if dtype in _KERNEL_DTYPES else compute_dtype
+def _can_fuse_residual(options: CallOptions, inputs: Inputs[Array]) -> bool:
+    """Returns whether the back end can compute `x + residual`.
 
-
-def _can_fuse_residual(inputs: Inputs[jax.Array]) -> bool:
-    """False if jax.numpy must determine the dtype or the sharding of x + residual."""
-    x, residual = map(jax.typeof, (inputs.x, inputs.residual))
+    It cannot if the samples are split across devices, or if the sum's dtype, sharding or varying
+    mesh axes depend on the rules of `jax.numpy`.
+    """
+    x = jax.typeof(inputs.x)
+    residual = jax.typeof(inputs.residual)
     varying = [jax.typeof(value).manual_axis_type.varying for value in jax.tree.leaves(inputs)]
     return (
-        all(term.dtype in _KERNEL_DTYPES and not term.weak_type for term in (x, residual))
+        options.devices is None
+        and all(term.dtype in _BACKEND_DTYPES and not term.weak_type for term in (x, residual))
         and x.sharding.spec == residual.sharding.spec
         and all(axes <= x.manual_axis_type.varying for axes in varying)
+    )
+
+
+def _add_residual(options: CallOptions, x: Array, residual: Array) -> Array:
+    total = x + residual
+    if total.dtype.itemsize == 1 and options.implementations != REFERENCE:
+        # Without the barrier, XLA would normalise the sum from before its rounding to float8.
+        total = lax.optimization_barrier(total)
+    return total
+
+
+def _choose_dtypes(options: CallOptions, inputs: Inputs[Array]) -> tuple[np.dtype, np.dtype]:
+    """Returns the dtype of y, and the compute dtype, in which all arithmetic is done."""
+    x = inputs.x
+    input_dtype = x.dtype if inputs.residual is None else jnp.result_type(x, inputs.residual)
+    if options.dtype is not None:
+        output_dtype = validation.validate_float_dtype(options.dtype)
+    elif jnp.issubdtype(input_dtype, jnp.floating):
+        output_dtype = input_dtype
+    else:
+        output_dtype = np.dtype(np.float32)
+    return output_dtype, get_compute_dtype(input_dtype, output_dtype)
+
+
+def _cast_operands(
+    inputs: Inputs[Array], static_epsilon: float | None, compute_dtype: np.dtype
+) -> Inputs[Array]:
+    """Gives each operand a dtype that the back ends load, and makes epsilon an operand."""
+    epsilon: ArrayLike = inputs.epsilon
+    if static_epsilon is not None:
+        epsilon = validation.check_epsilon_range(static_epsilon, compute_dtype)
+    epsilon = jnp.full((1,) * inputs.x.ndim, epsilon, compute_dtype)
+    numeric_operands = map_operands(
+        lambda _, value: value.astype(_get_backend_dtype(value.dtype, compute_dtype)),
+        inputs._replace(epsilon=epsilon, mask=None),
+    )
+    return numeric_operands._replace(mask=inputs.mask)
+
+
+def _get_backend_dtype(dtype: np.dtype, compute_dtype: np.dtype) -> np.dtype:
+    return dtype if dtype in _BACKEND_DTYPES else compute_dtype
+
+
+def _is_moderate(epsilon: float | None) -> bool:
+    return epsilon is not None and MIN_MODERATE_EPSILON <= epsilon <= MAX_MODERATE_EPSILON
+
+
+def _apply_across_devices(
+    config: NormConfig, devices: across_devices.Devices, inputs: Inputs[Array]
+) -> Outputs[Array]:
+    """Computes the layer on samples that are split along a Flax module's `axis_name`."""
+    if config.implementations != REFERENCE:
+        if mesh_axes := devices.get_mesh_axes(inputs.x):
+            return definitions.forward(dataclasses.replace(config, mesh_axes=mesh_axes), inputs)
+        reason = "samples are split across devices"
+        if config.implementations is not None and "xla" not in config.implementations:
+            raise dispatch.create_unsupported_error(dict.fromkeys(config.implementations, reason))
+        dispatch.logger.info("%s%s on xla: %s", inputs.x.dtype, list(inputs.x.shape), reason)
+    return Outputs(y=across_devices.normalize(config, devices, inputs))
+
+
+def _is_reduced_or_unreduced(value: Array) -> bool:
+    aval = jax.typeof(value)
+    axis_states = (aval.sharding.spec, aval.manual_axis_type)
+    return any(state.reduced or state.unreduced for state in axis_states)
+
+
+def _apply_to_reduced_inputs(
+    options: CallOptions,
+    static_epsilon: float | None,
+    activation: str | None,
+    inputs: Inputs[Array],
+) -> Outputs[Array]:
+    """Wraps `_apply_layer` for operands whose type is `reduced` over a mesh axis."""
+    operands: Inputs[Array] = Inputs._make(
+        map(reduced_axes.strip_reduced_axes, Inputs._fields, inputs)
+    )
+    if options.devices is not None or options.implementations == REFERENCE:
+        # These calls do not reach `call_forward`, so their parameters cannot stay reduced.
+        operands = reduced_axes.restrict_reduced_axes(operands, frozenset())
+    outputs = _apply_layer(options, static_epsilon, activation, operands, reduced_axes.call_forward)
+    terms = jax.tree.leaves((inputs.x, inputs.residual))
+    return map_operands(
+        lambda _, result: reduced_axes.restore_reduced_axes(result, *terms), outputs
     )

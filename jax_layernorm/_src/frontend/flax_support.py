@@ -14,9 +14,10 @@ from jax_layernorm._src.backends.dispatch import logger
 from jax_layernorm._src.backends.xla.across_devices import Devices
 from jax_layernorm._src.core import activations
 from jax_layernorm._src.core.operands import Inputs
-from jax_layernorm._src.frontend import validation
-from jax_layernorm._src.frontend.entry import Options, call_layer
-from jax_layernorm._src.frontend.integers import AnyArray
+from jax_layernorm._src.frontend import shapes, validation
+from jax_layernorm._src.frontend.entry import call_layer
+from jax_layernorm._src.frontend.options import CallOptions
+from jax_layernorm._src.frontend.validation import AnyArray
 
 if TYPE_CHECKING:  # Flax is slow to import, and the functions do not need it
     from flax import linen, nnx
@@ -42,11 +43,6 @@ class ExtraOptions(NamedTuple):
             validation.validate_scale_offset(self.scale_offset),
             activations.canonicalize(self.activation),
         )
-
-
-# The ExtraOptions of the innermost `linen.accelerate`. JAX keys its caches of traces on the value.
-# It is created at import, since creating one while another thread is in JAX is unsafe.
-acceleration_extras = jax.make_user_context()
 
 
 def identity_scale(
@@ -106,7 +102,7 @@ def _get_axes(layer: FlaxNorm, name: str, x: AnyArray) -> tuple[int, ...]:
     axes = validation.validate_integers(name, getattr(layer, name))
     if axes == (-1,) and x.ndim:  # the checks would take longer than a small eager call
         return (x.ndim - 1,)
-    return tuple(sorted({validation.canonicalize_axes(name, (axis,), x.shape)[0] for axis in axes}))
+    return tuple(sorted({shapes.canonicalize_axis(name, axis, x.shape) for axis in axes}))
 
 
 def normalize(
@@ -124,8 +120,8 @@ def normalize(
         names = tuple(layer.axis_name) if isinstance(layer.axis_name, list) else layer.axis_name
         groups = layer.axis_index_groups
         devices = Devices(names, None if groups is None else tuple(map(tuple, groups)))
-    options = Options(
-        axis=_get_axes(layer, "reduction_axes", x),
+    options = CallOptions(
+        axes=_get_axes(layer, "reduction_axes", x),
         center=center,
         dtype=dtype,
         implementations=validation.validate_implementations(extras.implementation),

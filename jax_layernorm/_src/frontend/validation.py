@@ -1,10 +1,15 @@
-"""Turns arguments into their canonical forms, or raises an error that names the fix."""
+"""Checks single arguments, and raises errors that name the argument and the correction.
+
+A `validate_*` or `convert_*` function returns its argument in a canonical form. A `check_*`
+function returns it unchanged. Where one takes `name`, that is the argument's name for the error
+message. The checks that compare axes and parameters with x's shape are in `shapes`.
+"""
 
 import math
 import numbers
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +17,22 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_layernorm._src.backends.dispatch import IMPLEMENTATIONS
-from jax_layernorm._src.frontend.integers import AnyArray
+from jax_layernorm._src.core.operands import Inputs
 
+AnyArray = jax.Array | np.ndarray
 Axes = int | Iterable[int]
-ImplementationName = Literal["xla", "llvm", "mosaic_gpu"]
-Implementation = ImplementationName | Sequence[ImplementationName] | None
+BackendName = Literal["xla", "llvm", "mosaic_gpu"]
+Implementation = BackendName | Literal["reference"] | Sequence[BackendName] | None
+
+# What `validate_implementations` returns for "reference". That implementation is not a back end:
+# `entry` calls it during tracing, in place of the primitive that the back ends lower.
+REFERENCE = ("reference",)
 
 _ARRAY_TYPES = (np.ndarray, jax.Array)
 
 
 def validate_integers(name: str, value: Axes) -> tuple[int, ...]:
+    """Returns an int, or an iterable of ints, as a tuple of Python ints."""
     if type(value) is int:
         return (value,)
     try:
@@ -35,40 +46,29 @@ def validate_integers(name: str, value: Axes) -> tuple[int, ...]:
     )
 
 
+def validate_integer(name: str, value: int) -> int:
+    """Returns a Python or NumPy integer as a Python int."""
+    if type(value) is int:
+        return value
+    if not isinstance(value, np.integer):
+        raise TypeError(f"{name} must be an int, known before tracing; got {value!r}.")
+    return int(value)
+
+
 def validate_sizes(name: str, value: Axes) -> tuple[int, ...]:
+    """Returns a positive int, or an iterable of them, as a shape."""
     shape = validate_integers(name, value)
     if not shape or min(shape) < 1:
         raise ValueError(f"{name} must be a positive int or a tuple of them; got {value!r}.")
     return shape
 
 
-def canonicalize_axes(name: str, value: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Returns the axes in `value`, sorted and non-negative."""
-    rank = len(shape)
-    if not all(-rank <= axis < rank for axis in value):
-        hint = f"use {-rank} to {rank - 1}" if rank else "x needs at least one axis"
-        raise ValueError(
-            f"{name}={_format_axes(value)} is out of range for x of shape {shape}: {hint}."
-        )
-    result = sorted(axis % rank for axis in value)
-    if len(set(result)) < len(result):
-        raise ValueError(f"{name}={value} names an axis of x twice; x has shape {shape}.")
-    return tuple(result)
-
-
-def canonicalize_reduction_axes(
-    name: str, value: tuple[int, ...], shape: tuple[int, ...]
-) -> tuple[int, ...]:
-    if not value:
-        raise ValueError(f"{name}=() selects nothing to normalise; name at least one axis.")
-    result = canonicalize_axes(name, value, shape)
-    if any(shape[axis] == 0 for axis in result):
-        raise ValueError(f"x of shape {shape} has no features along {name}={_format_axes(value)}.")
-    return result
-
-
 def validate_epsilon(value: object) -> float | jax.Array:
-    """A float for a Python number, an np.float64 for a concrete array, or else the tracer."""
+    """Checks that epsilon is a real scalar and, unless it is traced, finite and not negative.
+
+    Returns:
+        A `float` for a Python number, an `np.float64` for a concrete array, and a tracer as it is.
+    """
     if type(value) is float:
         epsilon = value
     elif isinstance(value, jax.Array | np.ndarray | np.generic) and _is_real(value.dtype):
@@ -87,12 +87,16 @@ def validate_epsilon(value: object) -> float | jax.Array:
 
 
 def is_representable(value: float, dtype: type[np.floating] | np.dtype) -> bool:
-    """Whether `value` is zero or a normal number of `dtype`. XLA flushes subnormal ones."""
+    """Returns whether `value` is zero or a normal number of `dtype`.
+
+    A subnormal number does not count, because XLA flushes it to zero.
+    """
     limits = np.finfo(dtype)
     return not value or float(limits.tiny) <= value <= float(limits.max)
 
 
 def check_epsilon_range(value: float, dtype: np.dtype) -> float:
+    """Refuses an epsilon that the compute dtype, `dtype`, would turn into zero or infinity."""
     if not is_representable(value, dtype):
         limits = np.finfo(dtype)
         raise ValueError(
@@ -101,20 +105,27 @@ def check_epsilon_range(value: float, dtype: np.dtype) -> float:
     return value
 
 
-def validate_implementations(value: Implementation) -> tuple[ImplementationName, ...] | None:
+def validate_implementations(value: Implementation) -> tuple[Any, ...] | None:
+    """Returns the `implementation` argument as a tuple of names, or None for the default."""
     if value is None:
         return None
     names = tuple(value) if isinstance(value, tuple | list) else (value,)
-    if not names or not all(isinstance(name, str) and name in IMPLEMENTATIONS for name in names):
-        choices = ", ".join(map(repr, (None, *IMPLEMENTATIONS)))
+    choices = IMPLEMENTATIONS + REFERENCE
+    if not names or not all(isinstance(name, str) and name in choices for name in names):
         raise ValueError(
-            f"Unknown implementation {value!r}; choose from {choices}, or give a sequence of names "
-            "in order of preference."
+            f"Unknown implementation {value!r}; choose from None, {', '.join(map(repr, choices))}, "
+            "or give a sequence of names in order of preference."
+        )
+    if "reference" in names and names != REFERENCE:
+        raise ValueError(
+            f"implementation={value!r} combines 'reference' with other names. Pass 'reference' "
+            "alone, or end the sequence with 'xla', which supports every call."
         )
     return names
 
 
 def validate_scale_offset(value: float) -> float:
+    """Returns `scale_offset` as a finite Python float."""
     if type(value) is not float and (type(value) is bool or not isinstance(value, numbers.Real)):
         raise TypeError(
             f"scale_offset must be a number such as 1.0, known before tracing; got {value!r}."
@@ -125,9 +136,23 @@ def validate_scale_offset(value: float) -> float:
 
 
 def validate_float_dtype(value: DTypeLike) -> np.dtype:
+    """Returns the `dtype` argument as a NumPy dtype. With x64 off, float64 becomes float32."""
     if not jnp.issubdtype(value, jnp.floating):
         raise TypeError(f"dtype must be a floating type such as float32; got {np.dtype(value)}.")
     return jax.dtypes.canonicalize_dtype(value)
+
+
+def convert_arguments(arguments: Inputs[ArrayLike], epsilon: ArrayLike | None) -> Inputs[Any]:
+    """Converts each of the user's `arguments` to an array, and replaces epsilon by `epsilon`."""
+    x = convert_to_array("x", arguments.x)
+    return Inputs(
+        x=x,
+        epsilon=epsilon,
+        scale=convert_scale(arguments.scale, x),
+        bias=convert_to_array("bias", arguments.bias),
+        residual=convert_to_array("residual", arguments.residual),
+        mask=convert_to_array("mask", arguments.mask),
+    )
 
 
 @overload
@@ -139,13 +164,13 @@ def convert_to_array(name: str, value: None) -> None: ...
 
 
 def convert_to_array(name: str, value: ArrayLike | None) -> AnyArray | None:
-    """Cheap enough for every eager call: arrays pass through untouched."""
+    """Converts a number or a nested sequence to an array. An array or None is returned as it is."""
     if value is None or isinstance(value, _ARRAY_TYPES):
         return value
     try:
         if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
             numpy_value = np.asarray(value)
-            if numpy_value.dtype.kind in "iu":  # jnp.asarray would narrow it to 32 bits
+            if numpy_value.dtype.kind in "iu":  # `jnp.asarray` would narrow it to 32 bits.
                 return numpy_value
         return jnp.asarray(value)
     except OverflowError as error:
@@ -154,116 +179,57 @@ def convert_to_array(name: str, value: ArrayLike | None) -> AnyArray | None:
         raise TypeError(f"{name} must be an array of numbers; got {type(value)}.") from error
 
 
+def convert_scale(value: ArrayLike | None, x: AnyArray | None) -> AnyArray | None:
+    """Converts the `scale` argument as `convert_to_array` does.
+
+    Raises:
+        TypeError: If `value` is an int or a sequence of ints that equals x's trailing shape. That
+            is PyTorch's `normalized_shape`, which has the position of our `scale`. As a scale it
+            would broadcast, and multiply the result by the width.
+    """
+    if value is None or isinstance(value, _ARRAY_TYPES):
+        return value
+    sizes = tuple(value) if isinstance(value, Sequence) else (value,)
+    if x is not None and sizes and all(map(_is_size, sizes)) and sizes == x.shape[-len(sizes) :]:
+        axis = -1 if len(sizes) == 1 else tuple(range(-len(sizes), 0))
+        raise TypeError(
+            f"scale={value!r} equals the trailing shape of x, {x.shape}, like PyTorch's "
+            f"normalized_shape. There is no such argument: leave it out, and pass axis={axis}. "
+            "To use these numbers as the scale, pass them as floats or as an array."
+        )
+    return convert_to_array("scale", value)
+
+
 def check_real[T: AnyArray](name: str, value: T | None) -> T:
+    """Refuses None, and an array whose dtype is not floating, integer or boolean."""
     if value is None or not _is_real(value.dtype):
         dtype = None if value is None else value.dtype
         raise TypeError(f"{name} must be an array of real numbers; got {dtype}.")
     return value
 
 
-def check_residual[T: AnyArray](value: T, shape: tuple[int, ...]) -> T:
-    check_residual_shape(check_real("residual", value).shape, shape)
-    return value
+def check_terms[T: AnyArray](inputs: Inputs[T]) -> list[T]:
+    """Returns the terms of the sum to normalise: x, and the residual if there is one."""
+    x = check_real("x", inputs.x)
+    if inputs.residual is None:
+        return [x]
+    residual = check_real("residual", inputs.residual)
+    check_residual_shape(residual.shape, x.shape)
+    return [x, residual]
 
 
-def check_residual_shape(actual: tuple[int, ...], shape: tuple[int, ...]) -> None:
-    if actual != shape:
-        raise ValueError(f"residual has shape {actual} and x {shape}; they must be equal.")
-
-
-def infer_axes(shape: tuple[int, ...], parameter_shapes: dict[str, tuple[int, ...]]) -> Axes:
-    """The trailing axes of x's `shape` that the parameters cover, or the last if there are none.
-
-    Among several axes, one of size 1 could also be meant to broadcast. Guessing would change what
-    a model computes when its input has one token or one example.
-    """
-    distinct_shapes = set(parameter_shapes.values())
-    if not shape or distinct_shapes <= {shape[-1:]}:  # a scalar x has an error of its own
-        return -1
-    parameter_shape = next(iter(parameter_shapes.values()))
-    if distinct_shapes == {shape[-len(parameter_shape) :]} and 1 not in parameter_shape:
-        return range(-len(parameter_shape), 0)
-    description = " and ".join(
-        f"{name} of shape {actual}" for name, actual in parameter_shapes.items()
-    )
-    raise ValueError(
-        f"Cannot infer the axes to normalise from {description}: x of shape {shape} needs "
-        f"{shape[-1:]} for its last axis, or one trailing shape with no size 1 for several axes. "
-        "For any other shape, pass axis, such as axis=-1."
-        f"{_suggest_leading_axes(parameter_shape, shape)}"
-    )
-
-
-def reshape_parameter(
-    name: str,
-    value: jax.Array,
-    shape: tuple[int, ...],
-    reduction_axes: tuple[int, ...],
-    feature_axes: tuple[int, ...] | None,
-) -> jax.Array:
-    """Gives a parameter x's rank. A Flax module's must lie along its `feature_axes`."""
-    parameter_axes = reduction_axes if feature_axes is None else feature_axes
-    expected = tuple(shape[axis] for axis in parameter_axes)
-    if check_real(name, value).shape == expected:
-        return value.reshape(
-            [size if axis in parameter_axes else 1 for axis, size in enumerate(shape)]
+def check_residual_shape(residual_shape: tuple[int, ...], x_shape: tuple[int, ...]) -> None:
+    if residual_shape != x_shape:
+        raise ValueError(
+            f"residual has shape {residual_shape} and x {x_shape}; they must be equal."
         )
-    hint = ""
-    if feature_axes is None:
-        expanded = _expand_to_rank(value, shape)
-        if expanded is None:
-            hint = " Any other shape must broadcast to x's."
-        elif _is_ambiguous(value.shape, expanded.shape, parameter_axes, expected):
-            hint = f" To broadcast it along those axes, reshape it to {expanded.shape}."
-        else:
-            return expanded
-    raise ValueError(
-        f"{name} has shape {value.shape}, but x of shape {shape} needs {expected} "
-        f"for axis={_format_axes(parameter_axes)}.{hint}{_suggest_leading_axes(value.shape, shape)}"
-    )
 
 
-def _is_ambiguous(
-    actual: tuple[int, ...],
-    expanded: tuple[int, ...],
-    parameter_axes: tuple[int, ...],
-    expected: tuple[int, ...],
-) -> bool:
-    """Whether a parameter has the rank of `parameter_axes`, but would broadcast to other axes.
-
-    For x of shape (4, 6) and axis=0, a scale of shape (6,) is probably a mistake. If it were
-    accepted, it would move to the other axis for x of shape (6, 6).
-    """
-    aligned = tuple(expanded[axis] for axis in parameter_axes)
-    return len(actual) == len(parameter_axes) and aligned not in (actual, expected)
-
-
-def _suggest_leading_axes(actual: tuple[int, ...], shape: tuple[int, ...]) -> str:
-    if not actual or actual != shape[: len(actual)] or actual == shape:
-        return ""
-    leading = _format_axes(tuple(range(len(actual))))
-    return f" If x holds one sample per column, as in mlpack, pass axis={leading}."
-
-
-def convert_mask(value: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Returns `value` as a boolean array with the rank of x's `shape`."""
-    expanded = _expand_to_rank(value, shape)
-    if expanded is None:
-        raise ValueError(f"mask of shape {value.shape} does not broadcast to x's shape {shape}.")
-    return expanded.astype(bool)
-
-
-def _expand_to_rank(value: jax.Array, shape: tuple[int, ...]) -> jax.Array | None:
-    """`value` with the rank of `shape`, or None if it does not broadcast to `shape`."""
-    trailing = zip(reversed(value.shape), reversed(shape), strict=False)
-    if value.ndim > len(shape) or any(size not in (1, full) for size, full in trailing):
-        return None
-    return jnp.expand_dims(value, range(len(shape) - value.ndim))
+def _is_size(value: object) -> bool:
+    """Returns whether `value` could be an entry of a shape."""
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return is_integer or jax.export.is_symbolic_dim(value)  # type: ignore[arg-type]
 
 
 def _is_real(dtype: np.dtype) -> bool:
     return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
-
-
-def _format_axes(value: tuple[int, ...]) -> int | tuple[int, ...]:
-    return value[0] if len(value) == 1 else value

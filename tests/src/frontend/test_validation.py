@@ -82,7 +82,7 @@ MISTAKES = [
             jax.jit(lambda x: ln.layer_norm(x, implementation=["mosaic_gpu", "llvm"]))
         )(X),
         ValueError,
-        "'mosaic_gpu' cannot.*runs on cuda.*'llvm' cannot.*exported",
+        "'mosaic_gpu' does not.*runs on cuda.*'llvm' does not.*exported",
     ),
     (lambda: ln.moments(X, 3), ValueError, "out of range"),
     (lambda: ln.LayerNorm(12), TypeError, "sets epsilon, not the size"),
