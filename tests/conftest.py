@@ -17,6 +17,11 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # JAX's caches hold millions of objects, which each full collection traverses.
 gc.set_threshold(100_000)
+# One process that runs every test compiles more functions than a program is allowed.
+with contextlib.suppress(ImportError):  # The GPU tests do not need llvmlite.
+    from jax_layernorm._src.llvm import compiler
+
+    compiler.MAX_FUNCTION_COUNT = 20_000
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -9,7 +9,11 @@ from jax_layernorm._src.llvm.functions import Parameter, compile_function, split
 
 
 def call_traced(function, *arguments):
-    """An array is passed as a Pointer, and a NumPy integer as a Scalar. The rest is static."""
+    """Compiles and calls `function`, and returns its integer result.
+
+    A NumPy array is passed as a Pointer, and a NumPy integer as a Scalar. Every other argument is
+    static.
+    """
     parameters = []
     words = []
     for argument in arguments:

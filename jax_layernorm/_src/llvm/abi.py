@@ -1,6 +1,7 @@
 """The parts of XLA's FFI (xla/ffi/api/c_api.h) that the handler touches, as NumPy records.
 
-The structs only ever grow at the end, so each is declared up to the last field in use.
+Each record has the name of its C struct, without the prefix `XLA_FFI_`. XLA adds fields only at
+the end of a struct, so each record stops at the last field that is used here.
 """
 
 import jaxlib.version
@@ -11,7 +12,7 @@ from jax_layernorm._src.llvm.memory import BYTE, Pointer, allocate_stack
 from jax_layernorm._src.llvm.tracing import Index, Scalar
 
 API_MAJOR = 0
-# XLA rejects a version that is newer than its own, or that it has dropped.
+# XLA rejects a handler whose API version is newer than its own, or is no longer supported.
 API_MINOR = 6 if jaxlib.version.__version_info__ >= (0, 12, 2) else 4
 EXTENSION_METADATA = 1
 
@@ -40,11 +41,12 @@ Error_Destroy_Args = _define_struct(**_HEADER, error=_POINTER)
 ThreadPool_Schedule_Args = _define_struct(**_HEADER, ctx=_POINTER, task=_POINTER, data=_POINTER)
 ThreadPool_NumThreads_Args = _define_struct(**_HEADER, ctx=_POINTER, num_threads=_POINTER)
 
+# XLA's table of function pointers. The fields with a leading underscore span unused functions.
 Api = _define_struct(
     **_HEADER,
     api_version=Api_Version,
     internal_api=_POINTER,
-    _before=(_POINTER, 2),  # functions that we do not call
+    _before=(_POINTER, 2),
     Error_Destroy=_POINTER,
     _between=(_POINTER, 8),
     ThreadPool_Schedule=_POINTER,
@@ -66,7 +68,7 @@ class Struct:
         self._get_pointer(field)[0] = value
 
     def get_member(self, field: str) -> "Struct":
-        """A field that is itself a struct."""
+        """Returns a reference to a `field` that is itself a struct."""
         layout, offset, *_ = self._fields[field]
         return Struct(self.address + offset, layout)
 
@@ -76,7 +78,12 @@ class Struct:
 
 
 def create_arguments(layout: np.dtype, **fields: Index) -> Struct:
-    """The argument of one of XLA's functions, on the stack."""
+    """Allocates the struct that one of XLA's functions takes, on the stack.
+
+    Args:
+        layout: One of the `*_Args` records above.
+        **fields: The values of the struct's fields, other than those of the common header.
+    """
     arguments = Struct(allocate_stack(layout.itemsize, BYTE).address, layout)
     for field, value in {"struct_size": layout.itemsize, "extension_start": 0, **fields}.items():
         arguments[field] = value

@@ -1,61 +1,93 @@
-"""Turns LLVM IR into object code, by way of a disk cache, and links it into this process."""
+"""Compiles LLVM IR to object code, or reads that from the disk cache, and links it.
 
-import contextlib
+Linked code is never unloaded, because any program that XLA has compiled may still call it.
+"""
+
 import ctypes
 import hashlib
+import itertools
 import os
-import tempfile
 from functools import cache
-from pathlib import Path
 
 import llvmlite
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from jax_layernorm._src.llvm import host
+from jax_layernorm._src.llvm import disk_cache, host
+from jax_layernorm._src.llvm.errors import CodeLimitError, call_llvmlite
 
-_DIGEST_BYTES = 32
-# JITLink keeps an object's sections adjacent, as the small code model needs. llvmlite's Windows
-# build lacks it, so there every address is 64 bits wide.
+# Each linked function takes about two memory mappings. Linux's default vm.max_map_count allows a
+# process 65,530, and LLVM aborts the process when they run out.
+MAX_FUNCTION_COUNT = 4096
+
+# LLVM's JITLink linker keeps an object's sections adjacent, which allows 32-bit relative addresses
+# (the small code model). llvmlite's Windows build lacks it, so there addresses are 64 bits wide.
 _HAS_JIT_LINK = os.name != "nt"
-_addresses: dict[str, int] = {}  # of each function linked so far, by symbol
+_addresses_by_symbol: dict[str, int] = {}
+# LLVM never releases a library's name, even if linking fails or is interrupted. So each attempt
+# takes a new name.
+_library_ids = itertools.count()
 
 
 def link_function(function: ir.Function) -> str:
-    """Compiles and links the only function defined in a module. Calls must not overlap.
+    """Compiles a function and links it into this process, unless equal code is linked already.
 
-    Returns the symbol by which later modules can call it, which is the same in every process.
+    This is not thread-safe: `functions.compile_function` holds a lock around it. It may be
+    interrupted at any point, because its last step is the only one that records anything.
+
+    Args:
+        function: The only function that its module defines. The module may also declare
+            functions of the C library, and symbols that earlier calls returned.
+
+    Returns:
+        The function's symbol: its name and a hash of its IR, so the same in every process.
+
+    Raises:
+        CodeLimitError: The function is new, and `MAX_FUNCTION_COUNT` functions are linked.
+        CompilerError: llvmlite failed.
     """
-    source = str(function.module)
-    symbol = f"{function.name}_{_compute_digest(source.encode()).hex()[:24]}"
-    if symbol in _addresses:
+    source = call_llvmlite(str, function.module)
+    symbol = f"{function.name}_{hashlib.sha256(source.encode()).hexdigest()[:24]}"
+    if symbol in _addresses_by_symbol:
         return symbol
-    linker = llvm.JITLibraryBuilder()
-    linker.add_object_img(_load_or_compile(symbol, source))
-    linker.add_current_process()  # for the C library
-    for name in function.module.globals.keys() & _addresses.keys():
-        linker.import_symbol(name, _addresses[name])
-    linker.export_symbol(function.name)
-    try:
-        library = linker.link(_get_jit(), symbol)
-    except RuntimeError as error:
-        raise OSError(f"LLVM cannot link code for {host.get_processor().triple}: {error}") from None
-    library.detach()  # so that it is never unloaded
-    _addresses[symbol] = library[function.name]
+    if len(_addresses_by_symbol) >= MAX_FUNCTION_COUNT:
+        raise CodeLimitError(
+            f"this process has reached its limit of {MAX_FUNCTION_COUNT} compiled functions"
+        )
+    key = call_llvmlite(compute_cache_key, source)
+    code = disk_cache.read_entry(key)
+    if code is None:
+        code = call_llvmlite(compile_object, source)
+        disk_cache.write_entry(key, code)
+    _addresses_by_symbol[symbol] = call_llvmlite(_link_object, code, function)
     return symbol
 
 
 def get_address(symbol: str) -> int:
-    return _addresses[symbol]
+    """Returns the address of the function for which `link_function` returned `symbol`."""
+    return _addresses_by_symbol[symbol]
+
+
+def compute_cache_key(source: str) -> str:
+    """Returns all that determines the object code of the IR in `source`."""
+    processor = host.get_processor()
+    versions = (llvmlite.__version__, llvm.llvm_version_info)
+    target = (processor.triple, processor.name, host.format_features(processor))
+    return repr((versions, target, source))
 
 
 def compile_object(source: str) -> bytes:
+    """Compiles the IR in `source` to an object file for this processor."""
     machine = get_target_machine(host.get_processor())
     return bytes(machine.emit_object(optimize_module(source, machine)))
 
 
 def optimize_module(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    """Tracing has already inlined, unrolled and vectorised, so a few passes are enough."""
+    """Parses the IR in `source`, and optimises it for `machine`.
+
+    Tracing has already inlined, unrolled and vectorised the code. So these few passes only move
+    variables from the stack to registers, fold constants and delete dead code.
+    """
     module = llvm.parse_assembly(source)
     module.triple = machine.triple
     module.data_layout = str(machine.target_data)
@@ -70,55 +102,41 @@ def optimize_module(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 @cache
 def get_target_machine(processor: host.Processor) -> llvm.TargetMachine:
+    """Returns LLVM's code generator for `processor`."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(processor.triple)
-    features = host.format_features(processor)
-    relocation, code_model = ("pic", "small") if _HAS_JIT_LINK else ("static", "jitdefault")
     return target.create_target_machine(
-        processor.name, features, opt=2, reloc=relocation, codemodel=code_model, jit=True
+        processor.name,
+        host.format_features(processor),
+        opt=2,
+        reloc="pic" if _HAS_JIT_LINK else "static",
+        codemodel="small" if _HAS_JIT_LINK else "jitdefault",
+        jit=True,
     )
+
+
+def _link_object(code: bytes, function: ir.Function) -> int:
+    """Loads `code`, which was compiled from `function`, and returns the function's address."""
+    linker = llvm.JITLibraryBuilder()
+    linker.add_object_img(code)
+    linker.add_current_process()  # This resolves the functions of the C library.
+    for callee in function.module.globals.keys() & _addresses_by_symbol.keys():
+        linker.import_symbol(callee, _addresses_by_symbol[callee])
+    linker.export_symbol(function.name)
+    library = linker.link(_get_jit(), f"library_{next(_library_ids)}")
+    library.detach()  # Otherwise the code would be unloaded when `library` is collected.
+    return int(library[function.name])
 
 
 @cache
 def _get_jit() -> llvm.LLJIT:
-    llvm.check_jit_execution()  # a policy against executable memory would otherwise end in a crash
+    # If a security policy forbids executable memory, this raises. Linking would crash instead.
+    llvm.check_jit_execution()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     jit = llvm.create_lljit_compiler(use_jit_link=_HAS_JIT_LINK)
-    # Disposing of it would unload the code, which XLA's threads may still run while Python exits.
+    # This extra reference leaks `jit`. Its destructor would unload code that XLA's threads may
+    # still be running while Python exits.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(jit))
     return jit
-
-
-def _load_or_compile(symbol: str, source: str) -> bytes:
-    """The cache only saves time, so a missing, damaged or unwritable one is no error."""
-    with contextlib.suppress(OSError):
-        entry = _get_cache_path(symbol).read_bytes()
-        if entry[:_DIGEST_BYTES] == _compute_digest(entry[_DIGEST_BYTES:]):
-            return entry[_DIGEST_BYTES:]
-    code = compile_object(source)
-    with contextlib.suppress(OSError):
-        path = _get_cache_path(symbol)
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(_compute_digest(code) + code)
-        os.replace(file.name, path)
-    return code
-
-
-def _get_cache_path(symbol: str) -> Path:
-    """Expands `~` and `$NAME`, which no shell has done for a Dockerfile or a .env file."""
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax_layernorm")
-    setting = os.environ.get("JAX_LAYERNORM_CACHE_DIR") or default
-    directory = os.path.expanduser(os.path.expandvars(setting))
-    if directory.startswith(("~", "$")):
-        raise FileNotFoundError(f"Cannot expand the cache directory {setting!r}.")
-    processor = host.get_processor()
-    target = (processor.triple, processor.name, host.format_features(processor))
-    key = _compute_digest(repr((llvmlite.__version__, target)).encode())
-    return Path(directory, f"{symbol}-{key.hex()[:16]}")
-
-
-def _compute_digest(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()

@@ -1,8 +1,11 @@
-"""Calls a traced kernel from a JAX program, through XLA's FFI. No Python runs at run time."""
+"""Calls a traced kernel from a JAX program, through XLA's foreign function interface (FFI).
+
+XLA calls a handler: a C function that takes a call frame, which lists the buffers of the arguments
+and the results. Here the handler is traced and compiled too, so no Python runs at run time.
+"""
 
 import ctypes
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,17 +27,31 @@ from jax_layernorm._src.llvm.tracing import Scalar, Variable, emit_if, to_scalar
 type Kernel = Callable[..., None]
 type PyTree = Any
 
-_registration_lock = threading.Lock()
-
 
 def call_kernel(
     name: str, kernel: Kernel, static: PyTree, integers: PyTree, arguments: PyTree, results: PyTree
 ) -> PyTree:
-    """Runs `kernel(frame, static, integers, arguments, results)`, and returns the results.
+    """Compiles `kernel` if necessary, and adds a call of it to the JAX program being traced.
 
-    The kernel gets a Scalar for each int in `integers`, and a Pointer for each array in `arguments`
-    and each ShapeDtypeStruct in `results`. It is compiled for `static` and the dtypes, so it can be
-    reused for other integers and shapes. `frame` is for `parallel_for`.
+    The kernel is compiled for `static` and the dtypes, so one compilation serves all values of
+    `integers` and all shapes.
+
+    Args:
+        name: The prefix of the custom call's name in the HLO.
+        kernel: A traced function `kernel(frame, static, integers, arguments, results)`. `frame`
+            is XLA's call frame, which `threads.parallel_for` needs.
+        static: A pytree of hashable values, which the kernel receives unchanged.
+        integers: A pytree of ints. The kernel receives a Scalar for each.
+        arguments: A pytree of arrays. The kernel receives a Pointer for each.
+        results: A pytree of ShapeDtypeStructs. The kernel receives a Pointer for each, to memory
+            that is not initialised.
+
+    Returns:
+        The arrays that the kernel wrote, in the structure of `results`.
+
+    Raises:
+        CodeLimitError: The process may link no more functions.
+        CompilerError: llvmlite failed.
     """
     signature, _ = split_arguments(
         static,
@@ -47,9 +64,8 @@ def call_kernel(
     counts = (len(flat_integers), len(flat_arguments), len(flat_results))
     handler_signature, _ = split_arguments(kernel, signature, counts, Parameter())
     symbol = compile_function(_handle_call, handler_signature, name)
-    with _registration_lock:
-        _register_handler(symbol)
-    # JAX has no 64-bit integers by default, so they are passed as their halves.
+    _register_handler(symbol)
+    # JAX has no 64-bit integers by default, so each integer is passed as two 32-bit halves.
     packed_integers = np.array(flat_integers, np.int64).view(np.uint32)
     values = jax.ffi.ffi_call(symbol, flat_results)(packed_integers, *flat_arguments)
     return jax.tree.unflatten(jax.tree.structure(results), values)
@@ -57,6 +73,11 @@ def call_kernel(
 
 @functools.cache
 def _register_handler(symbol: str) -> None:
+    """Registers the compiled handler `symbol` with XLA, under that name.
+
+    An interrupt or a second thread can make this run twice. XLA accepts that, because the
+    handler's address is the same.
+    """
     handler = ctypes.c_void_p(compiler.get_address(symbol))
     jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(handler), platform="cpu")
 
@@ -64,10 +85,14 @@ def _register_handler(symbol: str) -> None:
 def _handle_call(
     kernel: Kernel, signature: Signature, counts: tuple[int, int, int], frame_address: Scalar
 ) -> None:
-    """Returns XLA's null error: shapes were checked when tracing, and nothing here can fail."""
+    """The handler, which reads the buffers' addresses from the call frame and runs `kernel`.
+
+    It always returns 0, which XLA reads as a null error. JAX has already checked the shapes, and
+    a kernel cannot fail.
+    """
     integer_count, argument_count, result_count = counts
     frame = abi.Struct(frame_address, abi.CallFrame)
-    with emit_if(_answer_query(frame_address).equals(0)):
+    with emit_if(_answer_metadata_query(frame_address).equals(0)):
         arguments = _read_addresses(frame.get_member("args")["args"], 1 + argument_count)
         results = _read_addresses(frame.get_member("rets")["rets"], result_count)
         packed_integers = Pointer.from_address(arguments[0], WORD)
@@ -76,13 +101,17 @@ def _handle_call(
 
 
 def _read_addresses(array_address: Scalar, count: int) -> list[Scalar]:
+    """Returns the data address of each buffer in an array of `count` pointers to `abi.Buffer`."""
     buffers = Pointer.from_address(array_address, WORD)
     return [abi.Struct(buffers[index], abi.Buffer)["data"] for index in range(count)]
 
 
 @subroutine
-def _answer_query(frame_address: Scalar) -> Scalar:
-    """Returns whether XLA is asking for the handler's metadata, as it does on registration."""
+def _answer_metadata_query(frame_address: Scalar) -> Scalar:
+    """Writes the handler's API version if the frame asks for it, and returns whether it does.
+
+    XLA makes such a call when the handler is registered. That frame has no buffers.
+    """
     extension_address = abi.Struct(frame_address, abi.CallFrame)["extension_start"]
     is_query = Variable(to_scalar(0))
     with emit_if(extension_address):

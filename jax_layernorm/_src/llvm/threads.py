@@ -1,4 +1,9 @@
-"""A parallel loop on XLA's thread pool."""
+"""A parallel loop on XLA's thread pool.
+
+A job is one run of the loop, and a task is one of its iterations. The caller is the thread on which
+XLA runs the kernel. It schedules workers on the pool, and then runs tasks as they do, until none is
+left to claim.
+"""
 
 from collections.abc import Callable
 
@@ -33,15 +38,30 @@ from jax_layernorm._src.llvm.tracing import (
     to_scalar,
 )
 
-# A job is one parallel loop, on the heap. These are the indices of its 64-bit fields.
-_FUNCTION, _CLOSURE, _TASK_COUNT, _CLAIMED, _CLAIMED_BY_WORKERS, _FINISHED, _REFERENCES = range(7)
+# A job's state is an array of 64-bit integers, with the indices below. It is on the heap, because a
+# worker may start after the caller has returned.
+_FUNCTION = 0  # The address of `function(closure, task)`, which runs one task.
+_CLOSURE = 1  # The address of the loop body's run-time arguments, on the caller's stack.
+_TASK_COUNT = 2
+_CLAIM_COUNT = 3  # How many times any thread has tried to claim a task.
+_WORKER_STARTED_COUNT = 4  # How many tasks the workers have started.
+_WORKER_FINISHED_COUNT = 5  # How many tasks the workers have finished.
+_REFERENCE_COUNT = 6  # How many threads have yet to release the job.
 _JOB_BYTES = 64
 
 
 def parallel_for(
     frame: abi.Struct, task_count: Index, body: Callable[..., None], *arguments: object
 ) -> None:
-    """Calls `body(task, *arguments)` for each task, in any order, and waits for all of them."""
+    """Runs `body(task, *arguments)` for each task in `range(task_count)`, and waits for them all.
+
+    Args:
+        frame: XLA's call frame, which the kernel received from `ffi.call_kernel`.
+        task_count: The number of tasks, which may run in any order and on any thread.
+        body: A traced function. It is compiled separately, so every run-time value that it uses
+            must be among `arguments`.
+        *arguments: Pytrees of static values, Scalars and Pointers.
+    """
     signature, words = split_arguments(*arguments)
     closure = allocate_stack(len(words), WORD)
     for index, word in enumerate(words):
@@ -55,6 +75,7 @@ def parallel_for(
 def _call_body(
     body: Callable[..., None], signature: Signature, closure: Pointer, task: Scalar
 ) -> None:
+    """Calls `body` for one task, with the arguments that `parallel_for` stored in `closure`."""
     body(task, *signature.bind(closure[index] for index in range(signature.parameter_count)))
 
 
@@ -67,9 +88,10 @@ def _get_function_address(symbol: str) -> Scalar:
 def _run_tasks(
     api_address: Scalar, context: Scalar, function: Scalar, closure: Scalar, task_count: Scalar
 ) -> None:
+    """Runs the tasks as a job, or serially if there is only one thread or `calloc` fails."""
     api = abi.Struct(api_address, abi.Api)
     thread_count = allocate_stack(1, WORD)
-    thread_count[0] = 1  # stays so if XLA has no thread pool
+    thread_count[0] = 1  # XLA leaves this unchanged if it has no thread pool.
     with emit_if(task_count > 1):
         fields = {"ctx": context, "num_threads": thread_count.address}
         arguments = abi.create_arguments(abi.ThreadPool_NumThreads_Args, **fields)
@@ -95,29 +117,35 @@ def _run_tasks(
 
 
 def _schedule_workers(api: abi.Struct, context: Scalar, job: Pointer, worker_count: Scalar) -> None:
+    """Gives the caller and each worker that XLA accepts one reference to `job`."""
     worker_signature, _ = split_arguments(Parameter(WORD))
     worker = _get_function_address(compile_function(_run_as_worker, worker_signature))
-    job[_REFERENCES] = worker_count + 1
+    job[_REFERENCE_COUNT] = worker_count + 1
     with emit_loop(0, worker_count):
         fields = {"ctx": context, "task": worker, "data": job.address}
         arguments = abi.create_arguments(abi.ThreadPool_Schedule_Args, **fields)
         with emit_if(_call_api(api, "ThreadPool_Schedule", arguments)):
-            (job + _REFERENCES).fetch_add(-1)
+            (job + _REFERENCE_COUNT).fetch_add(-1)
 
 
 def _run_as_caller(job: Pointer) -> None:
-    """The caller can finish every task alone, so a busy pool cannot deadlock it."""
+    """Runs tasks in ascending order until all are claimed, and waits for the workers' tasks.
+
+    The caller never waits for a worker to start, so a busy pool cannot cause a deadlock.
+    """
     own_count = Variable(to_scalar(0))
     with emit_repeat() as break_if:
-        break_if((job + _CLAIMED).fetch_add(1) >= job[_TASK_COUNT])
+        break_if((job + _CLAIM_COUNT).fetch_add(1) >= job[_TASK_COUNT])
         call_address(job[_FUNCTION], job[_CLOSURE], own_count.get())
         own_count.set(own_count.get() + 1)
 
-    # On macOS a yield can last 10 ms, far longer than a task.
+    # The caller polls, and after a while also yields its core between polls. On macOS a yield can
+    # last 10 ms, far longer than a task, so there it starts later.
     polls_before_yield = 1 << 16 if host.is_system("darwin") else 1 << 8
     poll_count = Variable(to_scalar(0))
     with emit_repeat() as break_if:
-        break_if((job + _FINISHED).load_atomic() + own_count.get() >= job[_TASK_COUNT])
+        finished_count = (job + _WORKER_FINISHED_COUNT).load_atomic() + own_count.get()
+        break_if(finished_count >= job[_TASK_COUNT])
         _emit_pause()
         poll_count.set(poll_count.get() + 1)
         with emit_if(poll_count.get() > polls_before_yield):
@@ -126,24 +154,29 @@ def _run_as_caller(job: Pointer) -> None:
 
 
 def _run_as_worker(job: Pointer) -> None:
-    """May start after the call has returned, when the job is the only memory still valid."""
+    """Runs tasks in descending order until all are claimed.
+
+    A worker may start after the caller has returned. Only `job` is valid memory then, and the
+    worker finds no task to claim.
+    """
     with emit_repeat() as break_if:
-        break_if((job + _CLAIMED).fetch_add(1) >= job[_TASK_COUNT])
+        break_if((job + _CLAIM_COUNT).fetch_add(1) >= job[_TASK_COUNT])
         # Workers take tasks from the end and the caller from the start, so that from one call to
         # the next the same data tends to be in the same core's cache.
-        task = job[_TASK_COUNT] - 1 - (job + _CLAIMED_BY_WORKERS).fetch_add(1)
+        task = job[_TASK_COUNT] - 1 - (job + _WORKER_STARTED_COUNT).fetch_add(1)
         call_address(job[_FUNCTION], job[_CLOSURE], task)
-        (job + _FINISHED).fetch_add(1)
+        (job + _WORKER_FINISHED_COUNT).fetch_add(1)
     _release_job(job)
 
 
 def _release_job(job: Pointer) -> None:
-    with emit_if((job + _REFERENCES).fetch_add(-1).equals(1)):
+    """Drops one reference to `job`, and frees it if that was the last."""
+    with emit_if((job + _REFERENCE_COUNT).fetch_add(-1).equals(1)):
         call_external("free", job.address)
 
 
 def _call_api(api: abi.Struct, name: str, arguments: abi.Struct) -> Scalar:
-    """Returns a true condition if the function failed."""
+    """Calls the function `name` of XLA's API, and returns a nonzero value if it failed."""
     error = call_address(api[name], arguments.address)
     with emit_if(error):
         destroy_arguments = abi.create_arguments(abi.Error_Destroy_Args, error=error)
@@ -152,6 +185,7 @@ def _call_api(api: abi.Struct, name: str, arguments: abi.Struct) -> Scalar:
 
 
 def _emit_pause() -> None:
+    """Emits the instruction that slows down a polling loop, to spare the core's resources."""
     if host.is_arm():
         call_intrinsic("aarch64.isb", VOID, INT32(15))
     elif host.has_feature("sse2"):

@@ -1,28 +1,52 @@
-"""The function that is being traced, its integers and its control flow."""
+"""The basis of tracing: the current IR builder, run-time integers, control flow and calls.
+
+Each function and operator here appends instructions to the function that is being traced. For
+example, this traces to a loop that adds up the integers below a run-time `count`:
+
+    total = Variable(to_scalar(0))
+    with emit_loop(0, count) as index:
+        total.set(total.get() + index)
+"""
 
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 from llvmlite import ir
+
+from jax_layernorm._src.llvm.errors import call_llvmlite
 
 INT16 = ir.IntType(16)
 INT32 = ir.IntType(32)
 INT64 = ir.IntType(64)
 VOID = ir.VoidType()
 
-# JAX may lower programs on several threads at once.
+# The current builder is a context variable, because JAX may lower programs on several threads.
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 
 
+class _GuardedBuilder:
+    """An `ir.IRBuilder` at the end of `block`, whose methods raise only CompilerError."""
+
+    def __init__(self, block: ir.Block) -> None:
+        self._builder = call_llvmlite(ir.IRBuilder, block)
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = getattr(self._builder, name)
+        return partial(call_llvmlite, attribute) if callable(attribute) else attribute
+
+
 def get_builder() -> ir.IRBuilder:
+    """Returns the builder that appends instructions to the function being traced."""
     return _builder.get()
 
 
 @contextmanager
 def use_builder(builder: ir.IRBuilder) -> Iterator[None]:
+    """Makes `get_builder` return `builder` inside the `with` block."""
     token = _builder.set(builder)
     try:
         yield
@@ -33,15 +57,15 @@ def use_builder(builder: ir.IRBuilder) -> Iterator[None]:
 @contextmanager
 def trace_into(function: ir.Function) -> Iterator[None]:
     """Instructions emitted inside the `with` block become the body of `function`."""
-    entry_block = function.append_basic_block()  # holds only the stack allocations
+    entry_block = function.append_basic_block()  # It holds only the stack allocations.
     body = function.append_basic_block()
-    ir.IRBuilder(entry_block).branch(body)
-    with use_builder(ir.IRBuilder(body)):
+    _GuardedBuilder(entry_block).branch(body)
+    with use_builder(_GuardedBuilder(body)):
         yield
 
 
 class Traced:
-    """A value that is known only at run time."""
+    """A value that is known only at run time. Its `ir` attribute is llvmlite's handle for it."""
 
     def __init__(self, ir_value: ir.Value) -> None:
         self.ir = ir_value
@@ -50,12 +74,16 @@ class Traced:
         raise TypeError("a traced value has no truth value at trace time; use emit_if or where")
 
     def with_ir(self, ir_value: ir.Value) -> Self:
-        """Another value of the same type."""
+        """Wraps `ir_value` in the same Python type as this value."""
         return type(self)(ir_value)
 
 
 class Scalar(Traced):
-    """A 64-bit integer. A comparison gives 1 or 0. Division needs non-negative operands."""
+    """A signed 64-bit integer, which may also hold an address or a condition.
+
+    A comparison gives 1 or 0. Equality is spelled `equals`, because `==` compares the Python
+    objects. The operands of `//` and `%` must not be negative, and overflow is undefined.
+    """
 
     def __add__(self, other: "Index") -> "Scalar":
         return Scalar(get_builder().add(self.ir, to_ir(other), flags=["nsw"]))
@@ -102,7 +130,7 @@ class Scalar(Traced):
     __rand__ = __and__
 
 
-# An integer or a condition, known either at trace time or at run time.
+# An integer or a condition that is known either at trace time (int) or at run time (Scalar).
 type Index = Scalar | int
 
 
@@ -115,17 +143,23 @@ def to_scalar(index: Index) -> Scalar:
 
 
 def minimum(left: Index, right: Index) -> Index:
+    """Returns the smaller operand, which is an int if both operands are."""
     if isinstance(left, int) and isinstance(right, int):
         return min(left, right)
     return Scalar(call_intrinsic("smin", INT64, to_ir(left), to_ir(right)))
 
 
 def ceil_div[T: (int, Scalar)](numerator: T, denominator: int) -> T:
+    """Divides a non-negative `numerator`, rounding up."""
     return (numerator + (denominator - 1)) // denominator
 
 
 class Variable[T: Traced]:
-    """A value that can change in a loop or a branch. LLVM keeps it in a register."""
+    """A traced value that can be assigned inside a run-time loop or branch.
+
+    Assigning to a Python variable there would take effect only at trace time. A Variable is traced
+    as a stack slot, which LLVM then replaces with a register.
+    """
 
     def __init__(self, initial: T) -> None:
         builder = get_builder()
@@ -143,7 +177,10 @@ class Variable[T: Traced]:
 
 @contextmanager
 def emit_loop(start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
-    """Runs the `with` block for each index in `range(start, stop, step)`."""
+    """Runs the `with` block for each index in `range(start, stop, step)`, and yields that index.
+
+    `step` must be positive. A range that is known to hold one index emits no loop.
+    """
     if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
         yield start
         return
@@ -156,7 +193,7 @@ def emit_loop(start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
 
 @contextmanager
 def emit_repeat() -> Iterator[Callable[[Index], None]]:
-    """Repeats the `with` block until it calls the yielded function with a true condition."""
+    """Repeats the `with` block like `while True`, and yields a function `break_if(condition)`."""
     builder = get_builder()
     body = builder.append_basic_block()
     exit_block = builder.append_basic_block()
@@ -200,9 +237,13 @@ def emit_if_else(
 
 @contextmanager
 def emit_preheader() -> Iterator[ir.IRBuilder]:
-    """Yields a builder for instructions that run once, before those of the `with` block."""
+    """Yields a builder whose instructions run once, before all those of the `with` block.
+
+    Code that is traced inside a loop can pass it to `use_builder`, to hoist a value out of the
+    loop.
+    """
     builder = get_builder()
-    preheader = ir.IRBuilder(builder.block)
+    preheader = _GuardedBuilder(builder.block)
     body = builder.append_basic_block()
     builder.position_at_end(body)
     yield preheader
@@ -214,18 +255,27 @@ def _is_true(condition: Index) -> ir.Value:
 
 
 def declare_function(name: str, signature: ir.FunctionType) -> ir.Function:
+    """Returns the current module's declaration of `name`, adding it on first use."""
     module = get_builder().module
     return module.globals.get(name) or ir.Function(module, signature, name)
 
 
-def call_external(name: str, *arguments: Index, result_type: ir.Type = INT64) -> Scalar:
-    """Calls a function of the C library, or one compiled earlier, on integers and addresses."""
-    builder = get_builder()
-    function = declare_function(name, ir.FunctionType(result_type, [INT64] * len(arguments)))
-    return Scalar(builder.sext(builder.call(function, [*map(to_ir, arguments)]), INT64))
+def call_external(name: str, *arguments: Index) -> Scalar:
+    """Calls a function that takes and returns 64-bit integers or addresses.
+
+    Args:
+        name: A function of the C library, or a symbol from `functions.compile_function`.
+        *arguments: The function's arguments.
+
+    Returns:
+        The function's result, which is meaningless if its C type is narrower than 64 bits.
+    """
+    function = declare_function(name, ir.FunctionType(INT64, [INT64] * len(arguments)))
+    return Scalar(get_builder().call(function, [*map(to_ir, arguments)]))
 
 
 def call_address(address: Scalar, *arguments: Index) -> Scalar:
+    """Calls the function at a run-time `address`, as `call_external` calls one by name."""
     builder = get_builder()
     signature = ir.FunctionType(INT64, [INT64] * len(arguments))
     function = builder.inttoptr(address.ir, signature.as_pointer())
@@ -233,6 +283,7 @@ def call_address(address: Scalar, *arguments: Index) -> Scalar:
 
 
 def call_intrinsic(name: str, result_type: ir.Type, *arguments: ir.Value) -> ir.Value:
+    """Calls the intrinsic `llvm.<name>`, where `name` omits any suffix for the operand types."""
     signature = ir.FunctionType(result_type, [argument.type for argument in arguments])
     if not name.startswith(("x86.", "aarch64.")):
         # An overloaded intrinsic needs a distinct name per type. LLVM's parser corrects the suffix.

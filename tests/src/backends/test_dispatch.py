@@ -1,4 +1,4 @@
-"""Which back end serves a call, and what the user is told."""
+"""Which back end runs a call, and what the log and the warnings say about that."""
 
 import logging
 from functools import partial
@@ -14,7 +14,7 @@ from jax_layernorm._src.backends import dispatch
 pytestmark = pytest.mark.usefixtures("cpu", "unoptimized")
 
 
-def step(x, **options):
+def run_step(x, **options):
     y, pullback = jax.vjp(partial(ln.layer_norm, **options), x)
     return y, pullback(y)
 
@@ -23,8 +23,10 @@ def step(x, **options):
     ("names", "calls"),
     [(("mosaic_gpu", "llvm", "xla"), (1, 1)), (["xla", "llvm"], (0, 0)), (("llvm",), (1, 1))],
 )
-def test_the_first_that_can_serve(names, calls):
-    assert count_kernel_calls(partial(step, implementation=names), draw_normal((5, 64))) == calls
+def test_the_first_back_end_that_supports_the_call_is_used(names, calls):
+    assert (
+        count_kernel_calls(partial(run_step, implementation=names), draw_normal((5, 64))) == calls
+    )
 
 
 @pytest.mark.parametrize(("height", "calls"), [(8, (1, 1)), (2048, (0, 0))])
@@ -39,7 +41,7 @@ def test_a_large_input_is_not_transposed_for_the_kernel(height, calls):
 def test_the_logger_says_what_ran_and_why(caplog):
     x = draw_normal((3, 21))
     with caplog.at_level(logging.INFO, "jax_layernorm"):
-        jax.jit(step)(x)
+        jax.jit(run_step)(x)
         jax.export.export(jax.jit(ln.layer_norm))(x)
     assert caplog.messages == [
         "forward float32[3, 21] on llvm",
@@ -71,7 +73,7 @@ def test_a_missing_compiler_warns_once(break_cpu_kernel):
     break_cpu_kernel(ImportError("no compiler"))
     x = draw_normal((3, 23))
     with pytest.warns(RuntimeWarning, match="no compiler") as caught:
-        assert_close(jax.jit(step)(x)[0], apply_formula(x))
+        assert_close(jax.jit(run_step)(x)[0], apply_formula(x))
     assert len(caught) == 1
     with pytest.raises(ValueError, match=r"'llvm' does not support.*no compiler"):
         ln.layer_norm(x, implementation="llvm")

@@ -1,143 +1,122 @@
-"""Tracing, the disk cache, and what can keep a kernel from loading."""
+"""Compiling and linking: the cache key, the limit on code, concurrency and interrupts."""
 
-import ast
-from pathlib import Path
+import logging
 from unittest.mock import Mock
 
+import jax
 import llvmlite
 import numpy as np
 import pytest
-from processes import read_stdout, run_python, start_python
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from llvmlite import binding as llvm
+from processes import read_stdout, run_script, start_script
+from reference import apply_formula, assert_close, count_kernel_calls, draw_normal
 from traced import call_traced
 
-from jax_layernorm._src.llvm import compiler, host
+import jax_layernorm as ln
+from jax_layernorm._src.llvm import compiler, functions, host
+
+pytestmark = pytest.mark.usefixtures("cpu")
 
 
-def test_the_toolkit_imports_nothing_of_the_layer():
-    for path in Path(compiler.__file__).parent.glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("jax_layernorm"):
-                assert node.module.startswith("jax_layernorm._src.llvm"), path
-
-
-def test_python_cannot_branch_on_a_traced_value():
-    def branch(value):
-        return 1 if value > 0 else 0
-
-    with pytest.raises(TypeError, match="no truth value"):
-        call_traced(branch, np.int64(1))
-
-
-@pytest.fixture
-def compile_object(monkeypatch):
-    mock = Mock(return_value=b"machine code")
-    monkeypatch.setattr(compiler, "compile_object", mock)
-    return mock
-
-
-def count_compilations(compile_object):
-    """In two loads."""
-    compile_object.reset_mock()
-    for _ in range(2):
-        assert compiler._load_or_compile("kernel", "") == b"machine code"
-    return compile_object.call_count
-
-
-def test_a_damaged_or_unwritable_cache_only_costs_time(compile_object, monkeypatch, tmp_path):
-    monkeypatch.setenv("JAX_LAYERNORM_CACHE_DIR", str(tmp_path))
-    assert count_compilations(compile_object) == 1
-    (path,) = tmp_path.iterdir()
-    for damaged in (path.read_bytes()[:-1], path.read_bytes().replace(b"code", b"coda"), b""):
-        path.write_bytes(damaged)
-        assert count_compilations(compile_object) == 1
-    monkeypatch.setenv("JAX_LAYERNORM_CACHE_DIR", str(path / "cache"))
-    assert count_compilations(compile_object) == 2
-
-
-def test_the_key_depends_on_the_compiler_and_the_processor(monkeypatch):
-    processor = host.get_processor()
-    paths = {compiler._get_cache_path("kernel")}
-    monkeypatch.setattr(llvmlite, "__version__", "99")
-    for changes in [{}, {"name": "other"}, {"triple": "other"}, {"features": frozenset("x")}]:
-        monkeypatch.setattr(host, "get_processor", Mock(return_value=processor._replace(**changes)))
-        paths.add(compiler._get_cache_path("kernel"))
-    assert len(paths) == 5
+def add(value, constant):
+    return value + constant
 
 
 def test_functions_of_one_name_differ_by_their_code():
-    assert [call_traced(lambda x, n=n: x + n, np.int64(10)) for n in (1, 2)] == [11, 12]
+    assert [call_traced(add, np.int64(10), constant) for constant in (1, 2)] == [11, 12]
 
 
+@pytest.mark.regression
 @pytest.mark.parametrize(
-    ("variable", "value", "expected"),
-    [
-        ("JAX_LAYERNORM_CACHE_DIR", "~/x", ["home/x"]),
-        ("JAX_LAYERNORM_CACHE_DIR", "$HOME/x", ["home/x"]),
-        ("XDG_CACHE_HOME", "~/x", ["home/x/jax_layernorm"]),
-        ("JAX_LAYERNORM_CACHE_DIR", "~no_such_user/x", []),
-        ("JAX_LAYERNORM_CACHE_DIR", "$NO_SUCH_VARIABLE/x", []),
-    ],
+    "changed",
+    [None, "source", "llvmlite", "llvm", "triple", "name", "features", "disabled_features"],
 )
-def test_the_cache_directory_is_expanded(
-    variable, value, expected, compile_object, monkeypatch, tmp_path
-):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("JAX_LAYERNORM_CACHE_DIR", raising=False)
-    for name in ("HOME", "USERPROFILE"):
-        monkeypatch.setenv(name, str(tmp_path / "home"))
-    monkeypatch.setenv(variable, value)
-    count_compilations(compile_object)
-    directories = [path.parent.relative_to(tmp_path) for path in tmp_path.rglob("kernel-*")]
-    assert [directory.as_posix() for directory in directories] == expected
+def test_stored_code_is_reused_only_if_nothing_changed(changed, fresh_compiler, monkeypatch):
+    """The mock always generates code for this processor, so the test can pretend to be on any."""
+    processor = host.get_processor()
+    machine = compiler.get_target_machine(processor)
+    monkeypatch.setattr(compiler, "get_target_machine", Mock(return_value=machine))
+    call_traced(add, np.int64(10), 1)
+
+    functions._compile_function.cache_clear()
+    compiler._addresses_by_symbol.clear()
+    constant = 2 if changed == "source" else 1
+    if changed == "llvmlite":
+        monkeypatch.setattr(llvmlite, "__version__", "99")
+    elif changed == "llvm":
+        monkeypatch.setattr(llvm, "llvm_version_info", (99, 0, 0))
+    elif changed in processor._fields:
+        value = frozenset(["other"]) if changed.endswith("features") else "other"
+        monkeypatch.setattr(host, "get_processor", lambda: processor._replace(**{changed: value}))
+    assert call_traced(add, np.int64(10), constant) == 10 + constant
+    assert compiler.get_target_machine.call_count == (1 if changed is None else 2)
 
 
-CONCURRENT_FIRST_CALLS = """
-    import threading, jax, jax_layernorm as ln
-    from concurrent.futures import ThreadPoolExecutor
-    from unittest.mock import Mock
-    from jax_layernorm._src.llvm import compiler
-    compiler.compile_object = Mock(wraps=compiler.compile_object)
-    barrier = threading.Barrier(8)
-    def call(index):
-        x = jax.numpy.array([1.0, 3.0] * (1 + index % 4))
-        traced = jax.jit(lambda x: ln.layer_norm(x, implementation="llvm")).trace(x)
-        barrier.wait()
-        return round(traced.lower().compile()(x)[1].item())
-    print(set(ThreadPoolExecutor(8).map(call, range(8))), compiler.compile_object.called)
-"""
+@pytest.mark.slow
+def test_concurrent_threads_and_processes_fill_a_cache_for_the_next(cache_directory):
+    processes = [start_script("compile_on_threads.py") for _ in range(2)]
+    outputs = {read_stdout(process) for process in processes}
+    assert "{1} True" in outputs
+    assert outputs <= {"{1} True", "{1} False"}
+    assert run_script("compile_on_threads.py") == "{1} False"
 
 
-def test_concurrent_threads_and_processes_fill_a_cache_for_the_next(tmp_path):
-    processes = [
-        start_python(CONCURRENT_FIRST_CALLS, JAX_LAYERNORM_CACHE_DIR=tmp_path) for _ in range(2)
+def jit_layer(**options):
+    """Returns a new function, which JAX must lower again."""
+    return jax.jit(lambda x: ln.layer_norm(x, **options))
+
+
+@pytest.mark.regression
+def test_past_the_limit_only_new_kernels_use_xla(fresh_compiler, monkeypatch, caplog):
+    old_x = draw_normal((3, 40))
+    new_x = draw_normal((3, 41))
+    assert count_kernel_calls(jit_layer(), old_x) == (1, 0)
+    limit = len(compiler._addresses_by_symbol) + 1  # The next kernel reaches it partway.
+    monkeypatch.setattr(compiler, "MAX_FUNCTION_COUNT", limit)
+    with caplog.at_level(logging.INFO, "jax_layernorm"):
+        for x in (new_x, old_x):
+            assert_close(jit_layer()(x), apply_formula(x))
+    reason = f"this process has reached its limit of {limit} compiled functions"
+    assert caplog.messages == [
+        f"forward float32[3, 41] on xla; not llvm: {reason}",
+        "forward float32[3, 40] on llvm",
     ]
-    assert (
-        "{1} True" in {read_stdout(process) for process in processes} <= {"{1} True", "{1} False"}
+    with pytest.raises(ValueError, match=reason):
+        jit_layer(implementation="llvm")(new_x)
+    assert len(compiler._addresses_by_symbol) == limit
+
+
+@pytest.mark.regression
+def test_the_limit_can_be_reached_while_xla_partitions(fresh_compiler, monkeypatch):
+    """Under Auto mesh axes, a kernel is compiled inside a callback from XLA's compiler."""
+    monkeypatch.setattr(compiler, "MAX_FUNCTION_COUNT", 0)
+    mesh = Mesh(jax.devices("cpu"), "batch")
+    x = draw_normal((8, 40))
+    sharded_x = jax.device_put(x, NamedSharding(mesh, PartitionSpec("batch")))
+    actual, expected = (
+        jax.jit(jax.grad(lambda x, layer=layer: (layer(x) ** 3).sum()))(sharded_x)
+        for layer in (ln.layer_norm, apply_formula)
     )
-    assert run_python(CONCURRENT_FIRST_CALLS, JAX_LAYERNORM_CACHE_DIR=tmp_path) == "{1} False"
+    assert_close(actual, expected)
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="limit of 0"):
+        jit_layer(implementation="llvm")(sharded_x)
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [
-        ("sys.modules['llvmlite'] = None", "llvmlite"),
-        ("from jax_layernorm._src.llvm import abi; abi.API_MAJOR = 99", "version"),
-    ],
-    ids=["llvmlite_is_missing", "jaxlib_rejects_the_handler"],
-)
-def test_the_default_falls_back_with_one_warning(fault, cause):
-    script = f"""
-        import sys, warnings
-        import numpy as np, pytest, jax_layernorm as ln
-        {fault}
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for x in ([1.0, 3.0], [[1.0, 3.0]]):
-                np.testing.assert_allclose(ln.layer_norm(x).ravel(), [-1, 1], 1e-6)
-        print(*(warning.message for warning in caught), sep="|")
-        with pytest.raises(ValueError, match="could not be built"):
-            ln.layer_norm([1.0, 3.0], implementation="llvm")
-    """
-    (warning,) = run_python(script).split("|")
-    assert "uses XLA" in warning
-    assert cause in warning.partition("because")[2]
+@pytest.mark.regression
+def test_an_interrupt_just_after_linking_is_harmless(fresh_compiler, monkeypatch):
+    link = llvm.JITLibraryBuilder.link
+
+    def link_and_interrupt(*arguments):
+        link(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llvm.JITLibraryBuilder, "link", link_and_interrupt)
+        jit_layer()(draw_normal((3, 40)))
+    assert count_kernel_calls(jit_layer(), draw_normal((3, 40))) == (1, 0)
+
+
+@pytest.mark.slow
+def test_an_interrupt_at_any_line_is_harmless(cache_directory):
+    assert int(run_script("interrupt_each_line.py")) > 100

@@ -1,12 +1,11 @@
-"""The choice of processor, and kernels for other instruction sets than the present one."""
+"""Detecting the processor, and running kernels for other register widths than its own."""
 
 import os
 import platform
-from pathlib import Path
 
 import pytest
 from llvmlite import binding as llvm
-from processes import run_python
+from processes import run_script
 
 from jax_layernorm._src.llvm import host
 from jax_layernorm._src.llvm.vectors import FLOAT32
@@ -16,8 +15,8 @@ ZEN_5 = ("x86_64-linux", "sse2 avx avx2 f16c avx512f avx512bw avx512bf16")
 
 
 @pytest.fixture
-def detect_features(monkeypatch):
-    """Returns the features for LLVM, on a machine that it describes as given."""
+def detect_features(monkeypatch, fresh_compiler):
+    """Provides a function that returns LLVM's feature string for a mocked processor."""
 
     def detect(triple, features, override=""):
         detected = llvm.FeatureMap(dict.fromkeys(features.split(), True))
@@ -27,8 +26,15 @@ def detect_features(monkeypatch):
         host.get_processor.cache_clear()
         return host.format_features(host.get_processor())
 
-    yield detect
-    host.get_processor.cache_clear()
+    return detect
+
+
+def test_a_feature_that_is_reported_as_absent_is_disabled(monkeypatch, fresh_compiler):
+    reported = llvm.FeatureMap({"avx": True, "avx2": False})
+    monkeypatch.setattr(llvm, "get_process_triple", lambda: "x86_64-linux")
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: reported)
+    monkeypatch.delenv(OVERRIDE, raising=False)
+    assert host.format_features(host.get_processor()) == "+avx,-avx2"
 
 
 def test_sve_is_used_only_where_it_is_detected(detect_features):
@@ -53,38 +59,11 @@ def test_an_unknown_feature_is_named(detect_features):
         detect_features(*ZEN_5, "avx512")
 
 
-CHECKS = """
-    import sys
-    sys.path.insert(0, sys.argv[1])
-    import jax, jax.numpy as jnp, numpy as np, jax_layernorm as ln
-    from reference import assert_close, check, normal
-    from jax_layernorm._src.llvm import host
-    exec(sys.argv[2])
-    check(normal((4200, 1003)), "llvm")
-    check(1000 + normal((3, 70_001)), "llvm")
-    check(normal((3001, 7), jnp.bfloat16), "llvm")
-    check(normal((37, 245), jnp.bfloat16), "llvm", axis=0)
-    check(normal((37, 45), np.float16), None)
-    x = normal((37, 45))
-    for step in (
-        lambda **options: ln.layer_norm(x, mask=x > -1, **options),
-        lambda **options: jax.hessian(lambda x: ln.layer_norm(x, **options)[0])(x[0]),
-    ):
-        assert_close(step(implementation="llvm"), step(implementation="xla"))
-    assert jnp.isnan(ln.layer_norm(jnp.full((45, 45), np.nan, jnp.bfloat16), axis=0)).all()
-"""
-# LLVM splits wide vectors and masked accesses, so any processor runs the IR that AVX-512 gets.
-TRACE_FOR_AVX512 = """
-has_feature = host.has_feature
-host.has_feature = lambda name: name in ("avx512f", "avx512bw") or has_feature(name)
-"""
-
-
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="names x86 features")
 @pytest.mark.parametrize(
     "register_bytes", sorted({16, 32, 64} - {4 * host.get_register_lanes(FLOAT32)})
 )
 def test_values_with_other_register_widths(register_bytes):
     override = {16: "avx", 32: "avx512f", 64: os.environ.get(OVERRIDE, "")}[register_bytes]
-    patch = TRACE_FOR_AVX512 if register_bytes == 64 else ""
-    run_python(CHECKS, Path(__file__).parents[2], patch, **{OVERRIDE: override})
+    run_script("check_register_width.py", register_bytes, **{OVERRIDE: override})
