@@ -1,4 +1,4 @@
-"""The passes, with the form of the statistics that suits the target."""
+"""Selects the form of the statistics for a target, and runs each pass with it."""
 
 import jax
 import jax.numpy as jnp
@@ -6,129 +6,163 @@ from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jax_layernorm._src.backends.interface import Backend
-from jax_layernorm._src.backends.xla import across_devices, branchless, checked, formulas
+from jax_layernorm._src.backends.xla import (
+    across_devices,
+    branchless,
+    channel_groups,
+    checked,
+    formulas,
+)
+from jax_layernorm._src.backends.xla.branchless import OnePassStatistics
 from jax_layernorm._src.backends.xla.rounding import upcast, upcast_x
-from jax_layernorm._src.backends.xla.samples import GpuRows, MaskedSamples
-from jax_layernorm._src.core import statistics
+from jax_layernorm._src.backends.xla.samples import GpuSamples, MaskedSamples
 from jax_layernorm._src.core.operands import Inputs, Outputs, Standardized, get_full_shape
+from jax_layernorm._src.core.statistics import ExactStatistics, compute_statistics
 
-type Statistics = statistics.ExactStatistics | branchless.Statistics
+type Statistics = ExactStatistics | OnePassStatistics
 
-_MAX_FUSED_WIDTH = 16384  # XLA keeps no wider row in a GPU's registers
-_LAUNCH_ELEMENTS = 2**19  # a GPU moves so many float32 values in about the time of one launch
+_MAX_FUSED_WIDTH = 16384  # XLA keeps no wider row in a GPU's registers.
+# A GPU moves this many float32 elements in about the time that it takes to launch one kernel.
+_ELEMENTS_PER_LAUNCH = 2**19
 
 
 class XlaBackend(Backend):
+    """The layer in jax.numpy. It supports every call, on every platform."""
+
     def forward(self, inputs: Inputs[Array]) -> Outputs[Array]:
         residual_out = None
         if inputs.residual is not None:
             residual_out = jnp.broadcast_to(inputs.x + inputs.residual, get_full_shape(*inputs))
-            inputs = inputs._replace(x=residual_out)
+            inputs = inputs._replace(x=residual_out, residual=None)
         if self._fits_one_fusion(inputs):
-            x = upcast_x(inputs, allow_bitcast=False)  # a bitcast would split that fusion
-            xhat = branchless.standardize_rows(x, inputs.epsilon, self.config.center)
-        else:
-            xhat = self.standardize(inputs).xhat
+            x = upcast_x(inputs, allow_bitcast=False)  # A bitcast would split that fusion.
+            xhat = branchless.standardize_in_one_fusion(x, inputs.epsilon, self.config.center)
+            return Outputs(formulas.compute_output(self.config, inputs, xhat), residual_out)
+        statistics = self._select_and_compute_statistics(inputs)
+        if isinstance(statistics, OnePassStatistics) and self._is_gpu_group_norm(inputs):
+            y = channel_groups.compute_output(self.config, inputs, statistics)
+            return Outputs(y, residual_out)
+        xhat = self._apply_statistics(inputs, statistics).xhat
         return Outputs(formulas.compute_output(self.config, inputs, xhat), residual_out)
 
     def backward(self, inputs: Inputs[Array], cotangents: Outputs[Array]) -> Inputs[Array]:
         # XLA finds that the forward pass has the same statistics, and computes them once.
-        shared_statistics = self._compute_statistics(inputs)
+        statistics = self._select_and_compute_statistics(inputs)
         if not self._is_launch_bound(inputs):
-            # Or XLA would share xhat too, and store it in float32. The barrier costs a launch.
-            shared_statistics = lax.optimization_barrier(shared_statistics)
-        standardized = self._apply_statistics(inputs, shared_statistics)
+            # Without the barrier XLA would share xhat too, and store it in float32.
+            statistics = lax.optimization_barrier(statistics)
         if cotangents.residual_out is not None:
-            # Or XLA would store the residual stream's gradient between layers in float32.
+            # A plain conversion would let XLA store this gradient between layers in float32.
             dresidual = upcast(cotangents.residual_out, inputs.epsilon.dtype)
             cotangents = cotangents._replace(residual_out=dresidual)
+        if isinstance(statistics, OnePassStatistics) and self._is_gpu_group_norm(inputs):
+            return channel_groups.compute_gradients(self.config, inputs, cotangents, statistics)
+        standardized = self._apply_statistics(inputs, statistics)
         samples_type = self._get_samples_type(inputs)
         return formulas.compute_gradients(
             self.config, inputs, cotangents, standardized, samples_type=samples_type
         )
 
     def standardize(self, inputs: Inputs[Array]) -> Standardized[Array]:
-        return self._apply_statistics(inputs, self._compute_statistics(inputs))
+        return self._apply_statistics(inputs, self._select_and_compute_statistics(inputs))
 
     def differentiate(self, standardized: Standardized[Array], directions: list[Array]) -> Array:
         return formulas.compute_derivative(self.config, standardized, directions)
 
     def _is_launch_bound(self, inputs: Inputs[Array]) -> bool:
+        """Whether x is so small that one more GPU kernel costs more than one more pass."""
         size = inputs.x.size
-        return self.target.platform == "cuda" and isinstance(size, int) and size < _LAUNCH_ELEMENTS
+        is_small = isinstance(size, int) and size < _ELEMENTS_PER_LAUNCH
+        return self.target.platform == "cuda" and is_small
+
+    def _is_gpu_group_norm(self, inputs: Inputs[Array]) -> bool:
+        if self.target.platform != "cuda" or self.config.mesh_axes:
+            return False
+        # JAX cannot always infer the sharding of a reshaped array under Explicit mesh axes.
+        if any(jax.typeof(inputs.x).sharding.spec):
+            return False
+        return channel_groups.is_group_norm(self.config, inputs)
 
     def _fits_one_fusion(self, inputs: Inputs[Array]) -> bool:
-        """Whether a GPU runs `standardize_rows` as one kernel, and no backward pass follows."""
+        """Whether no backward pass follows, and a GPU can run the forward pass as one kernel."""
         *row_shape, width = inputs.x.shape
         if self.target.platform != "cuda" or self.config.axes != (len(row_shape),):
             return False
-        if not self.target.gpu.is_ampere_or_later:  # XLA emits that kernel through Triton
+        if not self.target.gpu.is_ampere_or_later:  # XLA emits that kernel through Triton.
             return False
         if self.config.training or inputs.mask is not None or not self.config.has_moderate_epsilon:
             return False
         # Features that are split over devices would need a collective for each reduction.
         if self.target.is_partitioned or self.config.mesh_axes:
             return False
-        is_single_row = all(size == 1 for size in row_shape)  # XLA does not fuse it
+        is_single_row = all(size == 1 for size in row_shape)  # XLA does not fuse a single row.
         return not is_single_row and isinstance(width, int) and width <= _MAX_FUSED_WIDTH
 
     def _get_samples_type(self, inputs: Inputs[Array]) -> type[MaskedSamples]:
+        """Returns GpuSamples if each sample is, or can be made, contiguous on one GPU."""
         if self.target.platform != "cuda" or self.config.mesh_axes:
             return MaskedSamples
         axes = self.config.axes
         trailing_axes = range(axes[0], inputs.x.ndim)
-        are_last = all(axis in axes or inputs.x.shape[axis] == 1 for axis in trailing_axes)
-        # An exported program cannot constrain the layout.
-        return GpuRows if are_last or not self.target.is_exported else MaskedSamples
+        is_contiguous = all(axis in axes or inputs.x.shape[axis] == 1 for axis in trailing_axes)
+        can_constrain_layout = not self.target.is_exported
+        return GpuSamples if is_contiguous or can_constrain_layout else MaskedSamples
 
-    def _compute_statistics(self, inputs: Inputs[Array]) -> Statistics:
+    def _select_and_compute_statistics(self, inputs: Inputs[Array]) -> Statistics:
+        """Returns the statistics of each sample, in the form that suits the target."""
         axes = self.config.axes
         center = self.config.center
+        mesh_axes = self.config.mesh_axes
         x = upcast_x(inputs)
         epsilon = jnp.squeeze(inputs.epsilon, axes)
-        mesh_axes = self.config.mesh_axes
         samples = self._get_samples_type(inputs)(x.shape, axes, inputs.mask, mesh_axes)
 
-        def compute_exact(x: Array, epsilon: Array) -> statistics.ExactStatistics:
+        def compute_exact(x: Array, epsilon: Array) -> ExactStatistics:
             if not mesh_axes:
-                return statistics.compute_statistics(samples, x, epsilon, center)
+                return compute_statistics(samples, x, epsilon, center)
             shard = MaskedSamples(x.shape, axes, inputs.mask)
             devices = across_devices.Devices(mesh_axes)
             return across_devices.compute_merged_statistics(shard, x, epsilon, center, devices)[0]
 
         if self.target.platform == "cpu":
-            return checked.compute_statistics(samples, inputs, epsilon, center, compute_exact)
-        scales = branchless.get_scales(x.dtype, self.config.has_moderate_epsilon)
+            return checked.compute_checked_statistics(
+                samples, inputs, epsilon, center, compute_exact
+            )
+        range_factors = branchless.get_range_factors(x.dtype, self.config.has_moderate_epsilon)
         if not center:
-            return branchless.sum_squares(samples, x, epsilon, scales)
-        if isinstance(samples, GpuRows):
-            x = upcast_x(self._constrain_to_rows(inputs))
-            return branchless.merge_rows(samples, x, epsilon, scales)
-        splits_features = mesh_axes or any(jax.typeof(x).sharding.spec[axis] for axis in axes)
-        if inputs.mask is None and not splits_features:  # it needs each sample's first element
-            return branchless.sum_around_mean(samples, x, epsilon)
+            return branchless.compute_rms_statistics(samples, x, epsilon, range_factors)
+        if isinstance(samples, GpuSamples):
+            x = upcast_x(self._make_samples_contiguous(inputs))
+            return branchless.compute_centered_statistics(samples, x, epsilon, range_factors)
         return compute_exact(x, epsilon)
 
-    def _constrain_to_rows(self, inputs: Inputs[Array]) -> Inputs[Array]:
-        """Has XLA store each sample contiguously. Across rows, the merge's five results exceed its
-        budget of shared memory, and it then writes every operand of the reduction to memory."""
-        if self.target.is_exported:  # the constraint has no stable serialisation
+    def _make_samples_contiguous(self, inputs: Inputs[Array]) -> Inputs[Array]:
+        """Constrains the layout of x so that XLA stores each sample contiguously.
+
+        In any other layout, the five results of `merging.reduce_moments` exceed XLA's budget of
+        shared memory, and XLA then writes every operand of that reduction to memory.
+        """
+        if self.target.is_exported:  # The constraint has no stable serialisation.
             return inputs
         axes = self.config.axes
         sample_axes = [axis for axis in range(inputs.x.ndim) if axis not in axes]
         layout = Layout(major_to_minor=(*sample_axes, *axes))
         return inputs._replace(x=with_layout_constraint(inputs.x, layout))
 
-    def _apply_statistics(self, inputs: Inputs[Array], known: Statistics) -> Standardized[Array]:
+    def _apply_statistics(
+        self, inputs: Inputs[Array], statistics: Statistics
+    ) -> Standardized[Array]:
+        """Returns xhat and rstd. Both are 0 for a sample whose elements are all masked."""
         axes = self.config.axes
         x = upcast_x(inputs)
         samples = formulas.get_samples(self.config, x, inputs.mask)
         is_converted = x.dtype != inputs.x.dtype
-        if self.target.platform == "cpu" and known.shift is not None and not is_converted:
-            # A CPU would store the result of upcast_x. An FMA with this zero rounds a product too.
-            x = inputs.x - samples.broadcast(0 * known.shift)
-        xhat = known.standardize(samples, x)
-        rstd = jnp.expand_dims(known.rstd, axes)
+        if self.target.platform == "cpu" and statistics.shift is not None and not is_converted:
+            # A CPU would store the result of `upcast_x`. Subtracting a run-time zero serves the
+            # same purpose: a fused producer such as `u * 0.1` is rounded before it is shifted.
+            x = inputs.x - samples.broadcast(0 * statistics.shift)
+        xhat = statistics.standardize(samples, x)
+        rstd = jnp.expand_dims(statistics.rstd, axes)
         if inputs.mask is None:
             return Standardized(xhat, rstd)
         has_elements = jnp.expand_dims(samples.count_kept() > 0, axes)

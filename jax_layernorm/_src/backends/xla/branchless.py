@@ -1,6 +1,8 @@
-"""Statistics for accelerators, where a branch would make the device wait for the host.
+"""The forms of the statistics for accelerators, where a branch makes the device wait for the host.
 
-Each form reads x as few times as XLA's fusions allow, and is as accurate as the exact statistics.
+Each form reads x as few times as XLA's fusions allow. Since it cannot look at a sample's magnitude
+first, it sums the squares several times over, each time multiplied by a different constant *range
+factor*. Afterwards it selects the sum that neither overflowed nor underflowed.
 """
 
 from collections.abc import Sequence
@@ -11,97 +13,93 @@ from jax import Array, lax
 
 from jax_layernorm._src.backends.xla import merging
 from jax_layernorm._src.backends.xla.samples import MaskedSamples
-from jax_layernorm._src.core import equations, statistics
+from jax_layernorm._src.core import equations
 
 # x is multiplied by this first, so that differences of differences cannot overflow and the
 # reciprocal of a standard deviation is never subnormal.
 PRESCALE = 1 / 8
 
 
-class Statistics(NamedTuple):
-    """Of x * PRESCALE. XLA reads all three wherever it recomputes xhat, so they are few."""
+class OnePassStatistics(NamedTuple):
+    """The statistics of `x * PRESCALE`. `shift` and `mean` are None if samples are not centred.
+
+    Every fusion that recomputes xhat reads all fields, so the record holds as few as possible.
+    """
 
     prescaled_rstd: Array
-    shift: Array | None = None  # None, like `mean`, for samples that are not centred
-    mean: Array | None = None  # of x * PRESCALE - shift
+    shift: Array | None = None
+    mean: Array | None = None  # The mean of x * PRESCALE - shift.
 
     @property
     def rstd(self) -> Array:
+        """The rstd of x itself."""
         return self.prescaled_rstd * PRESCALE
 
     def standardize(self, samples: MaskedSamples, x: Array) -> Array:
+        """Returns xhat for `x`, which is in the compute dtype."""
         rstd, shift, mean = (0 if field is None else samples.broadcast(field) for field in self)
         xhat: Array = equations.standardize(x * PRESCALE - shift, mean, rstd)
         return xhat
 
 
-def get_scales(dtype: jnp.dtype, has_moderate_epsilon: bool) -> tuple[float, ...]:
-    """Squares are summed at each scale: 1, one against overflow, and one against underflow.
+def get_range_factors(dtype: jnp.dtype, has_moderate_epsilon: bool) -> tuple[float, ...]:
+    """Returns 1, a small factor against overflow, and a large factor against underflow.
 
-    The last is needed only if epsilon is too small to hide the squares that underflow.
+    The large factor is left out for a moderate epsilon, which outweighs any square that underflows.
     """
-    step = 2.0 ** (jnp.finfo(dtype).maxexp * 3 // 4)
-    return (1.0, 1 / step) if has_moderate_epsilon else (1.0, 1 / step, step)
+    large_factor = 2.0 ** (jnp.finfo(dtype).maxexp * 3 // 4)
+    small_factor = 1 / large_factor
+    return (1.0, small_factor) if has_moderate_epsilon else (1.0, small_factor, large_factor)
 
 
-def merge_rows(
-    samples: MaskedSamples, x: Array, epsilon: Array, scales: tuple[float, ...]
-) -> Statistics:
-    """One reduction, which a GPU fuses into the producer of x, as it does Flax's two sums."""
+def compute_centered_statistics(
+    samples: MaskedSamples, x: Array, epsilon: Array, range_factors: tuple[float, ...]
+) -> OnePassStatistics:
+    """Returns the statistics of centred samples, from one reduction.
+
+    A GPU fuses that reduction into the producer of x, as it does Flax's two sums.
+    """
     weights = samples.apply_mask(jnp.ones_like(x))
-    moments = merging.reduce_moments(
-        samples.apply_mask(x * PRESCALE), weights, samples.axes, scales
-    )
-    rstd = _compute_rstd(samples, moments.m2, epsilon, scales)
-    return Statistics(rstd, moments.shift, moments.mean)
+    prescaled_x = samples.apply_mask(x * PRESCALE)
+    moments = merging.reduce_moments(prescaled_x, weights, samples.axes, range_factors)
+    rstd = _compute_rstd(samples, moments.square_sums, epsilon, range_factors)
+    return OnePassStatistics(rstd, moments.shift, moments.mean)
 
 
-def sum_squares(
-    samples: MaskedSamples, x: Array, epsilon: Array, scales: tuple[float, ...]
-) -> Statistics:
-    """One pass, for samples that are not centred."""
-    scaled = [samples.apply_mask(x * (PRESCALE * scale)) for scale in scales]
-    m2 = samples.sum_each([values * values for values in scaled])
-    return Statistics(_compute_rstd(samples, m2, epsilon, scales))
+def compute_rms_statistics(
+    samples: MaskedSamples, x: Array, epsilon: Array, range_factors: tuple[float, ...]
+) -> OnePassStatistics:
+    """Returns the statistics of samples that are not centred, from plain sums of squares."""
+    scaled_copies = [samples.apply_mask(x * (PRESCALE * factor)) for factor in range_factors]
+    square_sums = samples.sum_each([values * values for values in scaled_copies])
+    return OnePassStatistics(_compute_rstd(samples, square_sums, epsilon, range_factors))
 
 
 def _compute_rstd(
-    samples: MaskedSamples, m2: Sequence[Array], epsilon: Array, scales: tuple[float, ...]
+    samples: MaskedSamples,
+    square_sums: Sequence[Array],
+    epsilon: Array,
+    range_factors: tuple[float, ...],
 ) -> Array:
-    """From the sum of squares at the first scale that neither overflows nor underflows."""
-    magnitude = m2[0] + epsilon * PRESCALE**2
+    """Returns the rstd of `x * PRESCALE`, from whichever of `square_sums` is within range."""
+    small_factor = range_factors[1]
+    magnitude = square_sums[0] + epsilon * PRESCALE**2
     is_finite = jnp.isfinite(magnitude)
-    selected_m2 = jnp.where(is_finite, m2[0], m2[1])
-    scale = jnp.where(is_finite, jnp.ones((), epsilon.dtype), scales[1])
-    if len(scales) > 2:
-        is_tiny = magnitude < scales[1]
-        # For a huge constant sample, merging an empty part gives inf * 0 at this scale.
-        selected_m2 = jnp.where(is_tiny, jnp.fmax(m2[2], 0), selected_m2)
-        scale = jnp.where(is_tiny, scales[2], scale)
+    square_sum = jnp.where(is_finite, square_sums[0], square_sums[1])
+    factor = jnp.where(is_finite, jnp.ones((), epsilon.dtype), small_factor)
+    if len(range_factors) > 2:
+        is_tiny = magnitude < small_factor
+        # fmax removes a NaN. At the large factor, merging a huge constant with an empty part
+        # computes inf * 0, where the right sum is 0.
+        square_sum = jnp.where(is_tiny, jnp.fmax(square_sums[2], 0), square_sum)
+        factor = jnp.where(is_tiny, range_factors[2], factor)
     # PRESCALE comes last, or an epsilon near the smallest normal number would be flushed to zero.
-    scaled_epsilon = epsilon * scale * scale * PRESCALE**2
-    return lax.rsqrt(samples.divide_by_count(selected_m2) + scaled_epsilon) * scale
+    scaled_epsilon = epsilon * factor * factor * PRESCALE**2
+    return lax.rsqrt(samples.divide_by_count(square_sum) + scaled_epsilon) * factor
 
 
-def sum_around_mean(samples: MaskedSamples, x: Array, epsilon: Array) -> Statistics:
-    """Two passes of plain reductions, which any compiler can fuse into their producers."""
-    x *= PRESCALE
-    first = x[tuple(0 if axis in samples.axes else slice(None) for axis in range(x.ndim))]
-    distance = x - samples.broadcast(first)
-    # Dividing each term keeps the sum finite. For a constant sample this mean is exact.
-    shift = first + jnp.sum(samples.divide_by_count(distance), samples.axes)
-    magnitude = jnp.maximum(jnp.max(jnp.abs(distance), samples.axes), jnp.sqrt(epsilon))
-    scale = statistics.compute_prescale(magnitude)
-
-    deviation = (x - samples.broadcast(shift)) * samples.broadcast(scale)
-    mean = samples.mean(deviation)
-    variance = samples.mean(deviation * deviation) - mean * mean
-    rstd = lax.rsqrt(variance + epsilon * scale * scale * PRESCALE**2) * scale
-    return Statistics(rstd, shift, mean / scale)
-
-
-def standardize_rows(x: Array, epsilon: Array, center: bool) -> Array:
-    """xhat along the last axis, for a moderate epsilon. It keeps no statistics.
+def standardize_in_one_fusion(x: Array, epsilon: Array, center: bool) -> Array:
+    """Returns xhat along the last axis, for a moderate epsilon. It keeps no statistics.
 
     Each step combines x with one reduction of x. XLA fuses a chain of such steps into one GPU
     kernel that holds the row in registers, as it does Flax's RMSNorm.
@@ -109,8 +107,9 @@ def standardize_rows(x: Array, epsilon: Array, center: bool) -> Array:
     if center:
         x *= PRESCALE
         epsilon *= PRESCALE**2
-        x -= jnp.max(x, -1, keepdims=True)
-    # Only a row whose squares might overflow is scaled down. Beside its variance epsilon is zero.
+        x -= jnp.max(x, -1, keepdims=True)  # This removes a common offset exactly.
+    # Only a row whose squares might overflow is scaled down. Epsilon need not be scaled with it,
+    # because it is negligible beside that row's variance either way.
     limit = 2.0 ** (jnp.finfo(x.dtype).maxexp * 5 // 16)
     x *= jnp.minimum(limit / jnp.max(jnp.abs(x), -1, keepdims=True), 1)
     if center:

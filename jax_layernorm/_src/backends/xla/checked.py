@@ -1,4 +1,9 @@
-"""Statistics for CPUs: as accurate as the exact ones, usually in one pass instead of three."""
+"""The form of the statistics for CPUs, which usually reads x once instead of three times.
+
+The *fast path* takes the variance as `mean(x**2) - mean(x)**2`. A check on those two means shows
+whether that is accurate. If any sample fails it, a branch to the *slow path* computes the exact
+statistics, and uses them for the samples that failed.
+"""
 
 from collections.abc import Callable
 
@@ -10,18 +15,26 @@ from jax_layernorm._src.backends.xla.samples import MaskedSamples
 from jax_layernorm._src.core.operands import Inputs
 from jax_layernorm._src.core.statistics import ExactStatistics
 
-# With fewer features, some sample of a batch is off centre by chance, and fails the check.
+# With fewer features, some sample of a batch has a large mean by chance, and fails the check.
 _MIN_FEATURE_COUNT = 16
 
 
-def compute_statistics(
+def compute_checked_statistics(
     samples: MaskedSamples,
     inputs: Inputs[Array],
     epsilon: Array,
     center: bool,
     compute_exact: Callable[[Array, Array], ExactStatistics],
 ) -> ExactStatistics:
-    """Plain sums of x and its square, and a branch to `compute_exact(x, epsilon)` if they fail."""
+    """Returns the statistics of `inputs.x`.
+
+    Args:
+        samples: The division of x into samples.
+        inputs: The layer's operands, with x still in its own dtype.
+        epsilon: Epsilon without the normalised axes.
+        center: Whether the mean is subtracted.
+        compute_exact: The slow path. It takes x in the compute dtype, and epsilon.
+    """
     feature_count = samples.feature_count
     if center and isinstance(feature_count, int) and feature_count < _MIN_FEATURE_COUNT:
         return compute_exact(upcast_x(inputs), epsilon)
@@ -30,11 +43,12 @@ def compute_statistics(
     mean_square = samples.mean(x * x)
     mean = samples.mean(x_copy) if center else jnp.zeros_like(mean_square)
     limit = 2.0 ** (jnp.finfo(x.dtype).maxexp * 5 // 8)
-    # With mean^2 < 4 variance, the variance loses under three bits to cancellation.
+    # This says mean**2 < 4 * variance, so the variance loses under three bits to cancellation.
     is_centered = (5 * mean * mean < 4 * mean_square) | (mean == 0)
     is_in_range = (mean_square + epsilon < limit) & (mean_square + epsilon > 1 / limit)
     is_accurate = is_centered & is_in_range
-    # XLA merges the branches of two equal calls only if neither is passed a constant.
+    # The forward and the backward pass both branch here. XLA merges the two branches only if no
+    # constant is passed to them, so the constant epsilon carries `is_accurate` in its sign bit.
     signed_epsilon = jnp.where(is_accurate, -epsilon, epsilon)
 
     def run_fast_path() -> ExactStatistics:
@@ -53,12 +67,17 @@ def compute_statistics(
 
 
 def _upcast_twice(inputs: Inputs[Array]) -> tuple[Array, Array]:
-    """XLA stores a conversion that two sums share. It cannot tell that these two are equal."""
+    """Returns x in the compute dtype twice, once for each sum, in forms that XLA does not store.
+
+    XLA writes any computed array that two sums share to memory, which costs a pass.
+    """
     x = upcast_x(inputs)
-    if (x.shape, x.dtype) == (inputs.x.shape, inputs.x.dtype):
-        return inputs.x, inputs.x  # XLA would store upcast_x's select, which only x - shift needs
+    if x.shape == inputs.x.shape and x.dtype == inputs.x.dtype:
+        # Only the subtraction of the shift needs the select in `upcast_x`. The sums do not.
+        return inputs.x, inputs.x
     if inputs.x.dtype != jnp.bfloat16 or x.shape != inputs.x.shape:
         return x, x
+    # Behind barriers of different shapes, XLA cannot tell that the two conversions are equal.
     first = lax.optimization_barrier(inputs.x)
     second = lax.optimization_barrier(inputs.x[None])
     return first.astype(x.dtype), second.astype(x.dtype)[0]

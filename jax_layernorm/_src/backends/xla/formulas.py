@@ -58,13 +58,13 @@ def compute_output_tangent(
         xhat: The standardised input.
         xhat_tangent: The tangent of `xhat`, which covers those of x and epsilon.
     """
-    y_tangent = _get_gamma(config, inputs) * xhat_tangent
+    y_tangent = get_gamma(config, inputs) * xhat_tangent
     finite_xhat = _zero_nonfinite_masked(inputs, xhat, xhat)
     if tangents.scale is not None:
         y_tangent += tangents.scale.astype(xhat.dtype) * finite_xhat
     if tangents.bias is not None:
         y_tangent += _zero_nonfinite_masked(inputs, xhat, tangents.bias.astype(xhat.dtype))
-    return _differentiate_activation(config, inputs, finite_xhat, y_tangent).astype(config.dtype)
+    return differentiate_activation(config, inputs, finite_xhat, y_tangent).astype(config.dtype)
 
 
 def compute_gradients(
@@ -90,10 +90,10 @@ def compute_gradients(
     dy = jnp.broadcast_to(dy, get_full_shape(dy, *inputs))
     dy = _zero_nonfinite_masked(inputs, xhat, dy)
     xhat = _zero_nonfinite_masked(inputs, xhat, xhat)
-    dy = _differentiate_activation(config, inputs, xhat, dy)
+    dy = differentiate_activation(config, inputs, xhat, dy)
     # An activation after the layer can turn a huge masked y and a zero cotangent into NaN.
     dy = _zero_nonfinite_masked(inputs, dy, dy)
-    dxhat = dy * _get_gamma(config, inputs)
+    dxhat = dy * get_gamma(config, inputs)
     if projection:
         dx = projection(dxhat)
     else:
@@ -226,7 +226,8 @@ def _project(
     return result
 
 
-def _get_gamma(config: NormConfig, inputs: Inputs[Array]) -> Array | float:
+def get_gamma(config: NormConfig, inputs: Inputs[Array]) -> Array | float:
+    """Returns the factor that multiplies xhat, in the compute dtype."""
     if inputs.scale is None:
         return 1.0
     scale = inputs.scale.astype(inputs.epsilon.dtype)
@@ -236,11 +237,11 @@ def _get_gamma(config: NormConfig, inputs: Inputs[Array]) -> Array | float:
 
 def _apply_parameters(config: NormConfig, inputs: Inputs[Array], xhat: Array) -> Array:
     beta = 0.0 if inputs.bias is None else inputs.bias.astype(xhat.dtype)
-    y: Array = equations.compute_output(xhat, _get_gamma(config, inputs), beta)
+    y: Array = equations.compute_output(xhat, get_gamma(config, inputs), beta)
     return y
 
 
-def _differentiate_activation(
+def differentiate_activation(
     config: NormConfig, inputs: Inputs[Array], xhat: Array, dy: Array
 ) -> Array:
     """Multiplies the tangent or cotangent `dy` by the derivative of any fused activation."""
