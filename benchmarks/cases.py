@@ -185,6 +185,9 @@ GPU_CASES = [  # the most important first, in case the time budget runs out
     _build_gpu_model("Dense-norm, activation=", networks.apply_fused_stack, (65536, 512)),
     _build_gpu_model("Dense-norm-GELU, mask=", networks.apply_masked_stack, (32768, 1024)),
     _build_gpu_model("Channels first", networks.apply_channels_first, (64, 192, 3136)),
+    _build_gpu_model("GroupNorm stack", networks.apply_group_norm_stack, (16, 64, 64, 320)),
+    _build_gpu_model("GroupNorm stack", networks.apply_group_norm_stack, (4, 256, 256, 128)),
+    _build_gpu_model("GroupNorm stack", networks.apply_group_norm_stack, (24, 30, 22, 640)),
 ]
 
 _COPIES = ("XLA copy", "cached copy", "streamed copy")

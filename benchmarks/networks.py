@@ -197,6 +197,12 @@ def apply_group_norm_block(norm: NormLayer, x: Array) -> Array:
     return x + branch
 
 
+def apply_group_norm_stack(norm: NormLayer, x: Array) -> Array:
+    """Group norms with SiLU between dense layers, which need no GPU to compile as cuDNN does."""
+    fused_norm = partial(norm, group_count=GROUP_COUNT, activation="silu")
+    return apply_stack(fused_norm, x, activation=lambda y: y)
+
+
 def apply_pair_update(norm: NormLayer, pair: Array) -> Array:
     """The gated projection, output norm and transition of AlphaFold's pair representation."""
     width = pair.shape[-1]

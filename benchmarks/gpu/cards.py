@@ -8,7 +8,7 @@ import jax
 from jax.experimental import topologies
 
 
-class GpuSpec(NamedTuple):
+class CompileTarget(NamedTuple):
     name: str
     capability: tuple[int, int]
     multiprocessors: int
@@ -16,12 +16,12 @@ class GpuSpec(NamedTuple):
 
 
 CARDS = {
-    "T4": GpuSpec("Tesla T4", (7, 5), 40, 64 * 1024),
-    "A100": GpuSpec("NVIDIA A100-SXM4-80GB", (8, 0), 108, 164 * 1024),
-    "L4": GpuSpec("NVIDIA L4", (8, 9), 58, 100 * 1024),
-    "H100": GpuSpec("NVIDIA H100 80GB HBM3", (9, 0), 132, 228 * 1024),
-    "B200": GpuSpec("NVIDIA B200", (10, 0), 148, 228 * 1024),
-    "RTX5090": GpuSpec("NVIDIA GeForce RTX 5090", (12, 0), 170, 100 * 1024),
+    "T4": CompileTarget("Tesla T4", (7, 5), 40, 64 * 1024),
+    "A100": CompileTarget("NVIDIA A100-SXM4-80GB", (8, 0), 108, 164 * 1024),
+    "L4": CompileTarget("NVIDIA L4", (8, 9), 58, 100 * 1024),
+    "H100": CompileTarget("NVIDIA H100 80GB HBM3", (9, 0), 132, 228 * 1024),
+    "B200": CompileTarget("NVIDIA B200", (10, 0), 148, 228 * 1024),
+    "RTX5090": CompileTarget("NVIDIA GeForce RTX 5090", (12, 0), 170, 100 * 1024),
 }
 
 _TARGET = """
@@ -42,7 +42,7 @@ gpu_device_info {{
 """
 
 
-def get_offline_devices(card: GpuSpec, device_count: int = 1) -> list[jax.Device]:
+def get_offline_devices(card: CompileTarget, device_count: int = 1) -> list[jax.Device]:
     """Devices to compile for. Call this before JAX has started a back end."""
     nvidia = importlib.util.find_spec("nvidia.cu13")
     root = os.environ["CUDA_ROOT"] = next(iter(nvidia.submodule_search_locations))

@@ -61,6 +61,29 @@ def test_masked_elements_do_not_reach_the_kept_ones(hidden, center, implementati
     np.testing.assert_array_equal(y[1], bias)
 
 
+@pytest.mark.regression
+@pytest.mark.parametrize("activation", [jax.nn.silu, jax.nn.gelu], ids=["fused", "unfused"])
+def test_no_masked_value_changes_a_gradient(activation, implementation):
+    mask = np.arange(4) < 3
+
+    def compute_loss(x, scale, bias, epsilon):
+        options = {"mask": mask, "activation": activation, "implementation": implementation}
+        y = ln.layer_norm(x, scale, bias, epsilon=epsilon, **options)
+        return (jnp.where(mask, y, 0) * F32([1, 2, 3, 4])).sum()
+
+    compute_gradients = jax.jit(jax.grad(compute_loss, (0, 1, 2, 3)))
+    parameters = (np.full(4, 2, F32), np.zeros(4, F32), F32(1e-8))
+    limits = np.finfo(F32)
+    for spread in (1, 1e-2):
+        kept_values = F32([0, 1, 4]) * F32(spread)
+        expected = compute_gradients(np.append(kept_values, F32(0)), *parameters)
+        for masked_value in F32([limits.min, limits.max, 1e36, -1e20, -np.inf, np.nan]):
+            actual = compute_gradients(np.append(kept_values, masked_value), *parameters)
+            assert_trees_close(actual, expected, 0)
+        if activation is jax.nn.silu and spread == 1:
+            np.testing.assert_allclose(expected[0], [0.253, -0.337, 0.084, 0], atol=1e-3)
+
+
 def test_a_sample_with_nothing_kept_has_no_gradient(implementation):
     x, ones = draw_normal((37, 45)), np.ones(45, F32)
     results = run_vjp(x, ones, ones, x, mask=np.zeros(45, bool), implementation=implementation)

@@ -10,6 +10,7 @@ The *pixel axes* are the normalised axes other than the last.
 """
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -31,12 +32,15 @@ from jax_layernorm._src.core.operands import (
 )
 
 
+_CHUNK_SIZES = range(32, 256 + 1)  # in pixels; see `_sum_over_pixels`
+
+
 def is_group_norm(config: NormConfig, inputs: Inputs[Array]) -> bool:
-    """Whether the call is an unmasked group norm, with channels last and one set of pixels."""
+    """Whether x has the shape (..., *pixels, groups, channels per group), with no mask."""
     shape = inputs.x.shape
-    *pixel_axes, last_axis = config.axes
     group_axis = len(shape) - 2
-    if last_axis != group_axis + 1 or group_axis in pixel_axes or inputs.mask is not None:
+    pixel_axes = range(config.axes[0], group_axis)
+    if config.axes != (*pixel_axes, group_axis + 1) or inputs.mask is not None:
         return False
     if any(map(jax.export.is_symbolic_dim, shape)) or shape != get_full_shape(*inputs):
         return False
@@ -74,11 +78,8 @@ def compute_gradients(
     dy = _merge_channels(cotangents.y, shape).astype(xhat.dtype)
     dy = formulas.differentiate_activation(config, merged_inputs, xhat, dy)
 
-    terms = list(equations.compute_parameter_gradients(dy, xhat))
-    dscale, dbias = (
-        _split_channels(jnp.expand_dims(channel_sums, pixel_axes), shape)
-        for channel_sums in GpuSamples(dy.shape, pixel_axes).sum_each(terms)
-    )
+    terms = equations.compute_parameter_gradients(dy, xhat)
+    dscale, dbias = (_split_channels(sums, shape) for sums in _sum_over_pixels(terms, pixel_axes))
     weight = (
         formulas.get_gamma(config, inputs) / formulas.get_samples(config, inputs.x).feature_count
     )
@@ -100,6 +101,23 @@ def compute_gradients(
         scale=None if inputs.scale is None else unbroadcast(dscale, inputs.scale),
         bias=None if inputs.bias is None else unbroadcast(dbias, inputs.bias),
     )
+
+
+def _sum_over_pixels(terms: Sequence[Array], pixel_axes: tuple[int, ...]) -> list[Array]:
+    """Sums each array in `terms` over `pixel_axes`, which remain with size 1.
+
+    It sums chunks of pixels first, and then the chunks. A single reduction may have too few results
+    to occupy a GPU, and XLA then writes the terms to memory instead of fusing their computation.
+    """
+    shape = terms[0].shape
+    pixel_count = math.prod(shape[axis] for axis in pixel_axes)
+    chunk_size = max((s for s in _CHUNK_SIZES if pixel_count % s == 0), default=pixel_count)
+    chunk_axis = pixel_axes[0]
+    chunked_shape = (*shape[:chunk_axis], pixel_count // chunk_size, chunk_size, shape[-1])
+    sums = [term.reshape(chunked_shape) for term in terms]
+    for axis in (chunk_axis + 1, chunk_axis):
+        sums = GpuSamples(sums[0].shape, (axis,)).sum_each(sums)
+    return [jnp.expand_dims(channel_sums, pixel_axes) for channel_sums in sums]
 
 
 def _standardize(config: NormConfig, inputs: Inputs[Array], statistics: OnePassStatistics) -> Array:

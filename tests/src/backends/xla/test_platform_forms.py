@@ -76,6 +76,16 @@ def test_hard_samples(epsilon, center, axis, platform):
             assert_close(dx[index], expected_dx[index], 1e-4, name=name)
 
 
+@pytest.mark.regression
+@pytest.mark.xla_for("cuda", "tpu")
+@pytest.mark.no_gpu_kernel("this module tests the XLA back end")
+def test_samples_near_the_smallest_normal_number(implementation):
+    x = draw_normal((3, 4096)) * np.float32([[1e-31], [1e-32], [1e-33]])
+    x = np.where(np.abs(x) < np.finfo(np.float32).tiny, 0, x)  # XLA reads subnormals as zero.
+    expected_y, *_ = mlpack(x, np.ones(4096), np.zeros(4096), x, epsilon=0)
+    assert_close(ln.layer_norm(x, epsilon=0, implementation=implementation), expected_y)
+
+
 PRODUCERS = {
     "product": lambda u: u * 0.1,
     "quotient": lambda u: u / 7,
