@@ -10,10 +10,11 @@ from importlib import metadata
 from jax_layernorm import __version__
 from jax_layernorm._src.backends.dispatch import IMPLEMENTATIONS
 
-# Each section has a process to itself, and this one starts no back end: a TPU serves one process.
+# Each section runs in a worker process, so that a crash loses only that section. The main process
+# initialises no JAX back end, because only one process at a time can use a TPU.
 WORKER = [sys.executable, "-X", "faulthandler", "-u", "-m", "jax_layernorm", "--worker"]
 SECTIONS = (*IMPLEMENTATIONS, "default")
-WRONG_VALUES = 10  # a worker's exit status
+WRONG_VALUES = 10  # A worker exits with this status if a result is beyond its tolerance.
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -11,7 +11,7 @@ import jax
 
 from jax_layernorm._src.backends import dispatch
 from jax_layernorm._src.backends.interface import GpuSpec
-from jax_layernorm._src.backends.mosaic_gpu import MosaicGpuBackend
+from jax_layernorm._src.backends.mosaic_gpu.backend import MosaicGpuBackend
 
 # On a GPU this small, a few dozen rows give each block several tiles.
 _SMALL_CARD = GpuSpec(multiprocessor_count=1)

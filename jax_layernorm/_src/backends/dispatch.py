@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 
 from jax_layernorm._src.backends.interface import Backend, Target, UnsupportedError
-from jax_layernorm._src.backends.mosaic_gpu import MosaicGpuBackend
+from jax_layernorm._src.backends.mosaic_gpu.backend import MosaicGpuBackend
 from jax_layernorm._src.backends.xla.backend import XlaBackend
 from jax_layernorm._src.core.operands import NormConfig
 from jax_layernorm._src.llvm import errors

@@ -25,12 +25,12 @@ class GpuSpec(NamedTuple):
 
 
 class Target(NamedTuple):
-    """What a program is being lowered for."""
+    """Describes what a program is being lowered for."""
 
-    platform: str | None  # None: neither CPU nor CUDA
-    is_exported: bool = False
-    is_partitioned: bool = False  # XLA will split the program over devices
-    gpu: GpuSpec = GpuSpec()
+    platform: str | None  # "cpu", "cuda", or None for any other platform.
+    is_exported: bool = False  # jax.export will serialise the program.
+    is_partitioned: bool = False  # XLA will split the program over devices.
+    gpu: GpuSpec = GpuSpec()  # This applies only if `platform` is "cuda".
 
 
 def splits_features(config: NormConfig, sharding: NamedSharding) -> bool:
@@ -40,44 +40,50 @@ def splits_features(config: NormConfig, sharding: NamedSharding) -> bool:
 
 
 class UnsupportedError(Exception):
-    """A back end declines a call. The message is the reason that the user sees."""
+    """A back end does not support a call. The message is the reason that the user sees."""
 
 
 @dataclass(frozen=True)
 class Backend(abc.ABC):
-    """Evaluates the primitives. Each method may raise UnsupportedError.
+    """Computes the layer's primitives for one target and one set of options.
 
-    Where `config.implementations` is None, a kernel also declines the calls on which XLA is faster.
-    Only XLA is given empty arrays.
+    The methods are traced while a program is lowered. Each may raise UnsupportedError, and the next
+    back end is then tried. If the user named no back end (`config.implementations` is None), a
+    kernel also raises it for calls on which XLA is faster. Only XLA is given empty arrays.
     """
 
     target: Target
     config: NormConfig
 
     @abc.abstractmethod
-    def forward(self, inputs: Inputs[Array]) -> Outputs[Array]: ...
+    def forward(self, inputs: Inputs[Array]) -> Outputs[Array]:
+        """Returns y, and x + residual if `inputs` has a residual."""
 
     @abc.abstractmethod
     def backward(self, inputs: Inputs[Array], cotangents: Outputs[Array]) -> Inputs[Array]:
-        """The gradients of the inputs. That of epsilon may be left out.
+        """Returns the gradients of `inputs`. The gradient of epsilon may be left as None.
 
-        There is no residual: x is the sum, and any `cotangents.residual_out` is added to dx.
+        Args:
+            inputs: The operands of the forward pass. They never include a residual: if the call
+                had one, `inputs.x` is the sum.
+            cotangents: The cotangent of y, and any cotangent of that sum, which is added to dx.
         """
 
     def standardize(self, inputs: Inputs[Array]) -> Standardized[Array]:
+        """Returns xhat and rstd, for forward mode and higher derivatives."""
         raise UnsupportedError("it has no kernel for tangents or higher derivatives")
 
     def differentiate(self, standardized: Standardized[Array], directions: list[Array]) -> Array:
-        """The derivative of xhat along one to three directions of x."""
+        """Returns the derivative of xhat along one to three `directions` of x."""
         raise UnsupportedError("it has no kernel for tangents or higher derivatives")
 
     def check_supported(self, inputs: Inputs[Array]) -> None:
-        """Raises UnsupportedError for a call that it declines. `inputs` may be abstract."""
+        """Raises UnsupportedError if the call is not supported. `inputs` may be abstract values."""
         return None
 
 
 class KernelBackend(Backend):
-    """A back end that XLA cannot see into, and so cannot partition or fuse."""
+    """A back end whose code is opaque to XLA, so that XLA can neither partition nor fuse it."""
 
     def check_supported(self, inputs: Inputs[Array]) -> None:
         aval = inputs.x if isinstance(inputs.x, ShapedArray) else jax.typeof(inputs.x)

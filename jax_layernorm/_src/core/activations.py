@@ -1,4 +1,8 @@
-"""The `activation` option: which functions the back ends fuse, and how each is applied."""
+"""The `activation` option.
+
+An activation is *fused* if the back ends compute it as part of the layer, as they do ReLU and SiLU.
+Any other function is *unfused*, and is called on the layer's result.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -20,10 +24,11 @@ _JAX_OPERATIONS = equations.Operations(jnp.where, jnp.full_like, lax.logistic)
 
 @dataclasses.dataclass(frozen=True)
 class FusedActivation:
-    """Refers to a function in ACTIVATIONS by name.
+    """Refers to a function in ACTIVATIONS by its key.
 
-    Those are recognised by identity, which they lose when a module that holds them is copied or
-    pickled. Their `__name__` would not do: a wrapper with another derivative has the same one.
+    Those functions are recognised by identity, which they lose when a module that holds one is
+    copied or pickled. Modules therefore store this wrapper. Recognising them by `__name__` would be
+    wrong, because a user's wrapper with a different derivative can have the same name.
     """
 
     name: str
@@ -33,7 +38,11 @@ class FusedActivation:
 
 
 def canonicalize(activation: Activation | None) -> Activation | None:
-    """Validates `activation`, and returns a FusedActivation if the back ends fuse it."""
+    """Returns a FusedActivation if the back ends fuse `activation`, and else `activation` itself.
+
+    Raises:
+        TypeError: `activation` is neither None nor a function.
+    """
     if activation is None:
         return None
     for name, function in ACTIVATIONS.items():
@@ -50,6 +59,11 @@ def canonicalize(activation: Activation | None) -> Activation | None:
 
 
 def apply_unfused(activation: Activation, y: jax.Array) -> jax.Array:
+    """Returns `activation(y)`.
+
+    Raises:
+        TypeError: The result is not an array of y's shape.
+    """
     result = activation(y)
     is_array = isinstance(result, jax.Array | np.ndarray)
     if not is_array or result.shape != y.shape:

@@ -1,14 +1,24 @@
 """mlpack's Forward, Backward and Gradient for one element.
 
-This is plain arithmetic, so jax.numpy, Pallas and the CPU kernel trace the same lines. The back
-ends supply the sums. `rstd` is 1 / sqrt(variance + epsilon); docs/equations.md derives them.
+This is plain arithmetic, so jax.numpy, Pallas and the CPU kernel all trace the same lines. Each
+back end supplies the means that the formulas need. docs/equations.md derives them.
+
+The whole package uses this notation. A *sample* is the set of n elements that are normalised
+together, and a mean is taken over one sample.
+
+    rstd    1 / sqrt(variance + epsilon), the reciprocal standard deviation
+    xhat    (x - mean) * rstd, the standardised input
+    gamma   scale + scale_offset
+    beta    bias
+    y       gamma * xhat + beta
+    dv      the gradient of the loss with respect to v, also called the cotangent of v
 """
 
 from collections.abc import Callable
 from itertools import combinations
 from typing import Any, NamedTuple
 
-# A JAX array or one of the CPU kernel's SIMD vectors.
+# A Value is a JAX array or one of the CPU kernel's SIMD vectors.
 type Value = Any
 
 
@@ -21,7 +31,7 @@ class Operations(NamedTuple):
 
 
 def standardize(x: Value, mean: Value, rstd: Value) -> Value:
-    """xhat: the element with zero mean and unit variance."""
+    """Returns xhat, which has zero mean and unit variance over its sample."""
     return (x - mean) * rstd
 
 
@@ -31,17 +41,24 @@ def compute_gamma(scale: Value, scale_offset: float) -> Value:
 
 
 def compute_output(xhat: Value, gamma: Value, beta: Value) -> Value:
-    """mlpack's Forward."""
+    """Returns y. This is mlpack's Forward."""
     return gamma * xhat + beta
 
 
 def compute_input_gradient(
     dxhat: Value, xhat: Value, rstd: Value, mean_dxhat: Value, mean_dxhat_xhat: Value
 ) -> Value:
-    """mlpack's Backward, for dxhat = gamma * dy.
+    """Returns dx. This is mlpack's Backward.
 
-    Its three terms share one factor rstd. The other powers are folded into xhat, because rstd**3
-    underflows in float32.
+    mlpack sums three terms, which the comments below give in its notation. Here they share one
+    factor of rstd. Its other powers are folded into xhat, because rstd**3 underflows in float32.
+
+    Args:
+        dxhat: gamma * dy.
+        xhat: The standardised input.
+        rstd: The sample's reciprocal standard deviation.
+        mean_dxhat: The sample's mean of dxhat, or 0 if the layer does not centre its samples.
+        mean_dxhat_xhat: The sample's mean of dxhat * xhat.
     """
     direct = dxhat  # dxhat rstd
     through_mean = mean_dxhat  # dmu / n
@@ -52,11 +69,17 @@ def compute_input_gradient(
 def get_degenerate_coefficients(
     rstd: Value, mean_dxhat_xhat: Value, epsilon_share: Value, degrees_of_freedom: int
 ) -> tuple[Value, Value]:
-    """The `rstd` and `mean_dxhat_xhat` to give `compute_input_gradient`.
+    """Returns the `rstd` and the `mean_dxhat_xhat` to pass to `compute_input_gradient`.
 
-    A sample has n degrees of freedom, less one if it is centred. With one or none, the terms of dx
-    cancel down to their rounding errors, so this takes the difference in closed form instead.
-    `epsilon_share` is epsilon / (variance + epsilon).
+    In a sample with at most one degree of freedom, the terms of dx cancel down to their rounding
+    errors. The coefficients returned for such a sample give the difference in closed form instead.
+    For any other sample, the arguments are returned unchanged.
+
+    Args:
+        rstd: The sample's reciprocal standard deviation.
+        mean_dxhat_xhat: The sample's mean of dxhat * xhat.
+        epsilon_share: epsilon / (variance + epsilon).
+        degrees_of_freedom: The number of elements in the sample, less one if it is centred.
     """
     if degrees_of_freedom > 1:
         return rstd, mean_dxhat_xhat
@@ -64,12 +87,12 @@ def get_degenerate_coefficients(
 
 
 def compute_parameter_gradients(dy: Value, xhat: Value) -> tuple[Value, Value]:
-    """mlpack's Gradient: what this element adds to dgamma and dbeta."""
+    """Returns this element's terms of dgamma and dbeta. This is mlpack's Gradient."""
     return dy * xhat, dy
 
 
 def compute_products(xhat: Value, directions: list[Value]) -> list[Value]:
-    """The terms whose means `compute_derivative` needs."""
+    """Returns the terms whose means `compute_derivative` needs, in the order that it expects."""
     with_xhat = [xhat * direction for direction in directions]
     pairs = [u * v for u, v in combinations(directions, 2)]
     return [*directions, *with_xhat, *pairs]
@@ -78,10 +101,18 @@ def compute_products(xhat: Value, directions: list[Value]) -> list[Value]:
 def compute_derivative(
     center: bool, xhat: Value, directions: list[Value], means: list[Value]
 ) -> Value:
-    """The first, second or third derivative of xhat, along as many directions.
+    """Returns the first, second or third derivative of xhat, along as many directions.
 
-    Each direction comes multiplied by rstd. If `center`, the caller subtracts each direction's
-    rounded mean first, or the means of the products would cancel.
+    In the code, u, v and w are the directions. a, b and c are the means of their products with
+    xhat, and uv, uw and vw are the means of their products with each other.
+
+    Args:
+        center: Whether the layer centres its samples.
+        xhat: The standardised input.
+        directions: One to three tangents of x, each multiplied by rstd. If `center` is true, the
+            caller must first subtract each one's mean, or the means of the products would cancel.
+            This function removes the rounding error that such a subtraction leaves.
+        means: The sample's mean of each term from `compute_products`.
     """
     order = len(directions)
     direction_means = means[:order]

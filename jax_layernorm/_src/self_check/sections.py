@@ -1,4 +1,8 @@
-"""One section of `python -m jax_layernorm`."""
+"""Prints one section of the report of `python -m jax_layernorm`.
+
+A back end's section compares its results with float64 NumPy, and times it beside Flax. The section
+"default" shows which back end `implementation=None` selects.
+"""
 
 import logging
 import os
@@ -16,18 +20,22 @@ from jax import Array
 from jax_layernorm._src.backends.dispatch import BACKENDS, logger
 from jax_layernorm._src.self_check.timing import print_header, print_row, time_interleaved
 
-type ModuleTypes = Mapping[str, Callable[..., nn.Module]]  # our modules, by Flax's class name
+type ModuleTypes = Mapping[str, Callable[..., nn.Module]]  # Our modules, by Flax's class name.
 type Variables = dict[str, dict[str, Array]]
-type Arguments = tuple[Variables, Array, Array]  # the variables, x and dy
+type Arguments = tuple[Variables, Array, Array]  # The variables, x and dy.
 
 
 class Case(NamedTuple):
-    norm: str
+    """A layer and an input to check."""
+
+    norm: str  # The name of the Flax class.
     dtype: str
     shape: tuple[int, int]
 
 
 class Distribution(NamedTuple):
+    """The normal distribution that x is drawn from."""
+
     deviation: float = 1
     mean: float = 0
 
@@ -38,17 +46,24 @@ CASES = [
     Case("LayerNorm", "bfloat16", (1024, 768)),
     Case("RMSNorm", "bfloat16", (256, 4096)),
 ]
-HARD_DISTRIBUTIONS = {  # on which the first case is also checked
+# The first case is also checked on these inputs, which break the usual formula.
+HARD_DISTRIBUTIONS = {
     "mean 1e5": Distribution(mean=1e5),
     "values near 1e30": Distribution(deviation=1e30),
     "constant rows": Distribution(deviation=0, mean=1234.567),
 }
-TOLERANCES = {"float32": (1e-5, 1e-4), "bfloat16": (2**-7, 2**-7)}  # of y and of the gradients
+# For each dtype, the tolerance of y and that of the gradients.
+TOLERANCES = {"float32": (1e-5, 1e-4), "bfloat16": (2**-7, 2**-7)}
 COLUMNS = ["y error", "gradient", "Flax's y", "fwd us", "vs Flax", "train us", "vs Flax"]
 
 
 def run_section(section: str, module_types: ModuleTypes) -> bool:
-    """`section` is a back end's name or "default". Returns whether all values are correct."""
+    """Prints a section, and returns whether all of its values are correct.
+
+    Args:
+        section: The name of a back end, or "default".
+        module_types: Our linen modules, which this folder cannot import from the public package.
+    """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     platform = BACKENDS[section].platform if section in BACKENDS else None
     if platform == "cpu":  # an accelerator's failure must not affect a CPU back end
@@ -107,7 +122,10 @@ def check_case(case: Case, module_types: ModuleTypes, implementation: str) -> bo
 
 
 def compute_error(actual: Array, expected: np.ndarray) -> float:
-    """The maximum error in any copy, relative to the largest expected value. NaN propagates."""
+    """Returns the largest error, relative to the largest expected value, or NaN if there is one.
+
+    `actual` may hold several copies of the batch, as it does on an accelerator. All are compared.
+    """
     copies = actual.reshape(-1, *expected.shape)
     extremes = np.array([copies.min(0), copies.max(0)] if len(copies) > 1 else copies, float)
     return float(np.abs(extremes - expected).max() / (np.abs(expected).max() or 1))
@@ -121,7 +139,7 @@ def _run_training_step(module: nn.Module, variables: Variables, x: Array, dy: Ar
 
 
 def _draw_arguments(case: Case, distribution: Distribution) -> tuple[list[np.ndarray], Arguments]:
-    """The results of `_run_training_step` in float64, and its arguments."""
+    """Returns the expected results of `_run_training_step` in float64, and its arguments."""
     generator = np.random.default_rng(0)
     dtype = jnp.dtype(case.dtype)
     center = case.norm == "LayerNorm"
@@ -148,7 +166,7 @@ def _draw_arguments(case: Case, distribution: Distribution) -> tuple[list[np.nda
 
 
 def _time_pair(programs: Sequence[Callable[..., object]], arguments: Sequence[object]) -> list[str]:
-    """Our microseconds, and the ratio of Flax's to them. `programs` are ours and Flax's."""
+    """Times `programs`, ours and Flax's. Returns our microseconds and Flax's time over ours."""
     # Calls return before they run. A queue of them keeps an accelerator busy, and runs in order.
     queue_length = 1 if jax.default_backend() == "cpu" else 16
 

@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-_WARMUP_CALL_COUNT = 12  # the heap keeps growing over the first few
+_WARMUP_CALL_COUNT = 12  # The heap keeps growing during the first few calls.
 _BURST_SECONDS = 0.02
 # Each library's threads spin for a while after its last call, and would slow the next one down.
 _DISCARDED_SECONDS = 0.01
@@ -13,7 +13,11 @@ _DISCARDED_SECONDS = 0.01
 def time_interleaved(
     calls: Mapping[str, Callable[[], object]], round_count: int
 ) -> dict[str, float]:
-    """Seconds per call: the median over interleaved bursts of each burst's median."""
+    """Returns the seconds that each of `calls` takes.
+
+    A *burst* repeats one call for a fixed time. In each of `round_count` rounds, every call gets a
+    burst. The result is the median over the rounds of each burst's median.
+    """
     bursts: dict[str, list[float]] = {name: [] for name in calls}
     for call in calls.values():
         warmup_deadline = time.perf_counter() + 1
@@ -29,6 +33,7 @@ def time_interleaved(
 
 
 def _time_burst(call: Callable[[], object], seconds: float) -> list[float]:
+    """Repeats `call` for `seconds`, and returns the duration of each repetition."""
     times: list[float] = []
     start = time.perf_counter()
     now = start
@@ -41,6 +46,7 @@ def _time_burst(call: Callable[[], object], seconds: float) -> list[float]:
 
 
 def print_header(title: str, columns: Sequence[str]) -> None:
+    """Prints a title and the header of a Markdown table."""
     print(f"\n{title}\n")
     print_row(columns)
     print_row(["---"] + ["---:"] * (len(columns) - 1))

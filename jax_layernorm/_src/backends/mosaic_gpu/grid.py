@@ -23,10 +23,18 @@ _MIN_ROWS_PER_BLOCK = 20
 
 
 class Kernel(NamedTuple):
+    """The code that runs on each tile.
+
+    Attributes:
+        name: The name that profilers show.
+        process_tile: Takes a RegisterTile, a record of references to the results, and a record of
+            references for each record of operands. A per-element reference covers the tile's rows,
+            and a parameter's covers its one row. Epsilon is passed by value, and the gradient of
+            a parameter as an Accumulator.
+        flops_per_element: An estimate, for XLA's scheduler.
+    """
+
     name: str
-    # Takes a tile, a record of references to its results, and one for each record of operands. A
-    # reference is to the tile's rows or to their parameters' row. Epsilon is passed by value, and
-    # a parameter's gradient as an Accumulator.
     process_tile: Callable[..., None]
     flops_per_element: int
 
@@ -36,9 +44,11 @@ class Accumulator(NamedTuple):
 
     tile: RegisterTile
     smem_ref: Ref
-    overlap_row_count: Array | None  # leading rows that an earlier tile has added
+    # The number of leading rows that an earlier tile has already added, if tiles can overlap.
+    overlap_row_count: Array | None
 
     def add(self, register_slice: slice, terms: Array) -> None:
+        """Adds `terms` to the partial sums of the features in `register_slice`."""
         if self.overlap_row_count is not None:
             row_indices = self.tile.create_indices(0)[:, register_slice]
             terms = jnp.where(row_indices >= self.overlap_row_count, terms, 0.0)
@@ -56,8 +66,19 @@ class Grid(NamedTuple):
 
 
 def map_tiles[Record: AnyRecord](
-    kernel: Kernel, card: GpuSpec, result_dtypes: Record, *operands: AnyRecord
+    kernel: Kernel, gpu: GpuSpec, result_dtypes: Record, *operands: AnyRecord
 ) -> Record:
+    """Launches `kernel` on every tile of the operands.
+
+    Args:
+        kernel: The code for one tile.
+        gpu: The target, whose size limits the number of blocks.
+        result_dtypes: A record with the dtype of each result, and None for those not computed.
+        *operands: Records of arrays in canonical shapes.
+
+    Returns:
+        A record of results in canonical shapes.
+    """
     group_count, row_count, head_count, width, _ = get_full_shape(*jax.tree.leaves(operands))
     elements = _select_kind(OperandKind.ELEMENT, result_dtypes, *operands)
     vector_length = _ACCESS_BYTES // min(jnp.dtype(element).itemsize for element in elements)
@@ -66,7 +87,7 @@ def map_tiles[Record: AnyRecord](
     block_count = row_count // tile.shape[0]
     has_sums = bool(_select_kind(OperandKind.PARAMETER, result_dtypes))
     if has_sums:
-        block_limit = _get_block_limit(tile, card, pair_count * row_count)
+        block_limit = _get_block_limit(tile, gpu, pair_count * row_count)
         block_count = min(block_count, max(block_limit // pair_count, 1))
 
     def get_result_type(kind: OperandKind, dtype: np.dtype) -> jax.ShapeDtypeStruct:
@@ -99,6 +120,7 @@ def map_tiles[Record: AnyRecord](
 def _run_block(
     kernel: Kernel, grid: Grid, operands: list[AnyRecord], results: AnyRecord, smem_refs: AnyRecord
 ) -> None:
+    """Processes one block's tiles, and then stores its row of partial sums for each parameter."""
     tile, row_count, head_count, block_count = grid
     height = tile.shape[0]
     full_tile_count = row_count // height
@@ -114,6 +136,7 @@ def _run_block(
         first_row = jnp.minimum(first_new_row, row_count - height)
 
         def index_operand(kind: OperandKind, ref: Ref, smem_ref: Ref = None) -> object:
+            """Narrows a reference to what `kernel.process_tile` takes for this tile."""
             ref = ref.at[group if ref.shape[0] > 1 else 0]
             if kind is OperandKind.ELEMENT:
                 return ref.at[pl.ds(first_row, height), head]
@@ -139,15 +162,22 @@ def _run_block(
             tile.store_rows(result.at[group, block, head], tile.sum_rows(smem_ref))
 
 
-def _get_block_limit(tile: RegisterTile, card: GpuSpec, row_count: int) -> int:
-    """Each block writes partial sums, so there are no more than can be resident at once."""
+def _get_block_limit(tile: RegisterTile, gpu: GpuSpec, row_count: int) -> int:
+    """Returns the most blocks that a kernel with parameter gradients may launch.
+
+    Each block writes a row of partial sums, so more blocks than the GPU can run at once would only
+    add memory traffic. Rows that need more registers per thread allow fewer blocks at once.
+    """
     blocks_per_multiprocessor = min(max(96 * tile.threads_per_row // tile.shape[1], 2), 4)
-    resident_count = blocks_per_multiprocessor * card.multiprocessor_count
-    return min(resident_count, max(row_count // _MIN_ROWS_PER_BLOCK, 2 * card.multiprocessor_count))
+    resident_count = blocks_per_multiprocessor * gpu.multiprocessor_count
+    return min(resident_count, max(row_count // _MIN_ROWS_PER_BLOCK, 2 * gpu.multiprocessor_count))
 
 
 def _sum_blocks[Record: AnyRecord](results: Record, dtypes: Record) -> Record:
-    """One variadic reduction is one launch, where XLA would keep two sums apart."""
+    """Adds up the blocks' partial sums of each parameter gradient, and casts it to its dtype.
+
+    A variadic reduction takes one launch, where XLA would launch a kernel for each separate sum.
+    """
     partial_sums = _select_kind(OperandKind.PARAMETER, results)
     zeros = [jnp.float32(0)] * len(partial_sums)
     sums = iter(lax.reduce(partial_sums, zeros, partial(jax.tree.map, operator.add), (1,)))
@@ -159,12 +189,13 @@ def _sum_blocks[Record: AnyRecord](results: Record, dtypes: Record) -> Record:
 
 
 def _select_kind(kind: OperandKind, *records: AnyRecord) -> list[Any]:
+    """Returns the operands of `records` that are of the given `kind`."""
     select = partial(map_operands, lambda own_kind, value: value if own_kind is kind else None)
     return jax.tree.leaves([select(record) for record in records])
 
 
 def _get_cost_options(flops: int, arrays: list[Array]) -> dict[str, Any]:
-    """For XLA's scheduler and `cost_analysis`. JAX 0.11 takes no estimate."""
+    """Returns the keyword argument that tells XLA a kernel's cost, which JAX 0.11 lacks."""
     byte_count = sum(array.size * array.dtype.itemsize for array in arrays)
     cost = pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=byte_count)
     return {"cost_estimate": cost} if jax.__version_info__ >= (0, 12) else {}

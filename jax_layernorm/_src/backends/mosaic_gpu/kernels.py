@@ -1,7 +1,8 @@
 """The forward and the backward kernel, each one pass over operands of canonical shapes.
 
-Both compute a tile's statistics first, and then go on slice by slice, which keeps few parameters
-in registers at a time.
+Both compute a tile's statistics first. They then process the tile in slices of its features, so
+that only one slice of the parameters occupies registers at a time. `backends/canonical.py` defines
+the canonical shapes.
 """
 
 from functools import partial
@@ -24,26 +25,29 @@ from jax_layernorm._src.core.operands import (
 from jax_layernorm._src.core.statistics import compute_statistics
 
 
-def run_forward(config: NormConfig, card: GpuSpec, inputs: Inputs[Array]) -> Outputs[Array]:
+def run_forward(config: NormConfig, gpu: GpuSpec, inputs: Inputs[Array]) -> Outputs[Array]:
+    """Returns y, and x + residual if there is a residual."""
     dtypes = Outputs[Any](y=config.dtype)
     if inputs.residual is not None:
         dtypes = Outputs(config.dtype, get_residual_out_dtype(inputs.x, inputs.residual))
     kernel = Kernel("layer_norm_forward", partial(_forward_tile, config), flops_per_element=8)
-    return map_tiles(kernel, card, dtypes, inputs)
+    return map_tiles(kernel, gpu, dtypes, inputs)
 
 
 def run_backward(
-    config: NormConfig, card: GpuSpec, inputs: Inputs[Array], cotangents: Outputs[Array]
+    config: NormConfig, gpu: GpuSpec, inputs: Inputs[Array], cotangents: Outputs[Array]
 ) -> Inputs[Array]:
+    """Returns the gradients of x and of the parameters that are present."""
     dtypes = Inputs[Any](*map_operands(lambda _, operand: operand.dtype, inputs))
     dtypes = dtypes._replace(epsilon=None)
     kernel = Kernel("layer_norm_backward", partial(_backward_tile, config), flops_per_element=16)
-    return map_tiles(kernel, card, dtypes, inputs, cotangents)
+    return map_tiles(kernel, gpu, dtypes, inputs, cotangents)
 
 
 def _forward_tile(
     config: NormConfig, tile: RegisterTile, outputs: Outputs[Ref], inputs: Inputs[Ref]
 ) -> None:
+    """Normalises the rows of one tile. `grid.Kernel` describes the references."""
     x = tile.load_rows(inputs.x).astype(jnp.float32)
     if outputs.residual_out is not None:
         x += tile.load_rows(inputs.residual).astype(jnp.float32)
@@ -68,6 +72,7 @@ def _backward_tile(
     inputs: Inputs[Ref],
     cotangents: Outputs[Ref],
 ) -> None:
+    """Stores dx for the rows of one tile, and adds their terms to the parameter gradients."""
     x = tile.load_rows(inputs.x).astype(jnp.float32)
     dy = tile.load_rows(cotangents.y)
     statistics = compute_statistics(tile, x, inputs.epsilon, config.center)
@@ -87,7 +92,8 @@ def _backward_tile(
         dxhat_slices.append(lax.optimization_barrier(dy_slice * gamma))
 
     dresidual = None
-    if cotangents.residual_out is not None:  # loaded here, so that it arrives during the sums
+    if cotangents.residual_out is not None:
+        # Starting the load here lets it complete while the means are computed.
         dresidual = tile.load_rows(cotangents.residual_out)
     dxhat = jnp.concatenate(dxhat_slices, 1)
     mean_dxhat = tile.broadcast(tile.mean(dxhat)) if config.center else 0.0
@@ -100,7 +106,7 @@ def _backward_tile(
 def _load_parameters(
     config: NormConfig, tile: RegisterTile, inputs: Inputs[Ref], gmem_slice: slice
 ) -> tuple[Array | float, Array | float]:
-    """gamma and beta."""
+    """Returns gamma and beta for the features in `gmem_slice`."""
     gamma: Array | float = 1.0
     if inputs.scale is not None:
         scale = tile.load_slice(inputs.scale.at[gmem_slice]).astype(jnp.float32)

@@ -1,4 +1,4 @@
-"""The layout of a tile of rows in the registers of a block's 128 threads; its loads and stores."""
+"""Lays a tile of rows out in the registers of a block's 128 threads, and loads and stores it."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -15,12 +15,13 @@ type Ref = Any  # Pallas has no public type for a reference that `.at` has index
 
 _BLOCK_THREADS = 128
 _WARP_THREADS = 32
-_ELEMENTS_PER_THREAD = 32  # unless all the threads together need more for one row
+# A thread holds at most this many elements, unless one row is too wide for all 128 threads.
+_ELEMENTS_PER_THREAD = 32
 _SLICE_ELEMENTS_PER_THREAD = 16
 
 
 class FeatureSlice(NamedTuple):
-    """A range of features that gives each thread whole vectors."""
+    """A range of features, as columns of the tile and as columns of the array in global memory."""
 
     register_slice: slice
     gmem_slice: slice
@@ -30,8 +31,10 @@ class FeatureSlice(NamedTuple):
 class RegisterTile(Samples):
     """Whole rows, each distributed in vectors over `threads_per_row` adjacent threads.
 
-    Mosaic has no masked loads. If `width` is no multiple of threads_per_row * vector_length, the
-    tile starts with the last such span of the row, and so holds some features twice.
+    A *span* is `threads_per_row * vector_length` features, which gives each thread one vector.
+    Mosaic has no masked loads. So if `width` is not a multiple of the span, the tile starts with
+    the row's last span and continues from the row's start. It then holds some features twice, and
+    `shape[1]` exceeds `width`.
     """
 
     width: int
@@ -40,7 +43,10 @@ class RegisterTile(Samples):
 
     @classmethod
     def from_shape(cls, row_count: int, width: int, vector_length: int) -> Self:
-        """Only the height depends on `row_count`, so a row's sums have one order in any batch."""
+        """Returns the tile for an array of `row_count` rows of `width` features.
+
+        Only its height depends on `row_count`, so a row is summed in the same order in any batch.
+        """
         threads_per_row = pl.next_power_of_2(pl.cdiv(width, _ELEMENTS_PER_THREAD))
         threads_per_row = min(max(threads_per_row, 4), _BLOCK_THREADS)
         height = min(_BLOCK_THREADS // threads_per_row, 2 ** (row_count.bit_length() - 1))
@@ -53,7 +59,7 @@ class RegisterTile(Samples):
         return self.width
 
     def split_features(self, per_thread: int = _SLICE_ELEMENTS_PER_THREAD) -> list[FeatureSlice]:
-        """The tile from left to right, in slices of at most `per_thread` elements per thread."""
+        """Divides the tile's columns into slices of at most `per_thread` elements per thread."""
         span = self.threads_per_row * self.vector_length
         slice_width = self.threads_per_row * per_thread
         body_width = self.width // span * span
@@ -69,7 +75,10 @@ class RegisterTile(Samples):
 
     @property
     def layout(self) -> Any:
-        """Threads that are left without a row repeat the work of the others."""
+        """The Mosaic layout that assigns each element to a warp, a lane and a register.
+
+        If the tile has too few rows for all threads, the spare ones repeat the others' work.
+        """
         height = self.shape[0]
         span = self.threads_per_row * self.vector_length
         lanes_per_row = min(self.threads_per_row, _WARP_THREADS)
@@ -97,13 +106,14 @@ class RegisterTile(Samples):
         return plgpu.Layout.TILED(tiling, tuple(warp_axes), tuple(lane_axes), -1)
 
     def load_slice(self, ref: Ref) -> Array:
-        """A slice of the tile's rows, or of one row, which is then repeated down the tile."""
+        """Loads some columns of the tile's rows. A one-row `ref` is repeated for every row."""
         layout = self.layout if ref.ndim == 2 else self.layout.reduce(0)
         values: Array = plgpu.load(ref, layout=layout, optimized=False)
         return values if ref.ndim == 2 else self._repeat_row(values)
 
     def store_slice(self, ref: Ref, values: Array) -> None:
-        if jax.__version_info__ >= (0, 12):  # where assignment takes only whole cache lines
+        if jax.__version_info__ >= (0, 12):
+            # From this version on, assigning to a reference requires whole cache lines.
             plgpu.store(ref, values.astype(ref.dtype), optimized=False)
         else:
             ref[...] = values.astype(ref.dtype)
@@ -117,7 +127,8 @@ class RegisterTile(Samples):
             self.store_slice(ref.at[..., gmem_slice], values[..., register_slice])
 
     def sum_rows(self, smem_ref: Ref) -> Array:
-        """Of a float32 tile in shared memory. Mosaic adds across warps 16 bytes at a time."""
+        """Returns the sum of the rows of a float32 tile in shared memory."""
+        # Mosaic adds across warps 16 bytes at a time, which is four float32 elements.
         return replace(self, vector_length=4).load_slice(smem_ref).sum(0)
 
     def apply_layout(self, values: Array) -> Array:
@@ -125,6 +136,7 @@ class RegisterTile(Samples):
         return result
 
     def create_indices(self, axis: int) -> Array:
+        """Returns each element's index along `axis` of the tile."""
         # An iota of the tile's own shape would divide for each element, and spill.
         indices = lax.iota(jnp.int32, self.shape[axis])
         indices = plgpu.layout_cast(indices, self.layout.reduce(1 - axis))
@@ -135,6 +147,7 @@ class RegisterTile(Samples):
         return self.apply_layout(super().broadcast(statistic))
 
     def mean(self, values: Array) -> Array:
+        """Returns each row's mean, counting the features that the tile holds twice only once."""
         if duplicate_count := self.shape[1] - self.width:
             values = jnp.where(self.create_indices(1) >= duplicate_count, values, 0.0)
         return values.sum(1) * (1 / self.width)

@@ -31,7 +31,6 @@ from jax_layernorm._src.core.operands import (
     unbroadcast,
 )
 
-
 _CHUNK_SIZES = range(32, 256 + 1)  # in pixels; see `_sum_over_pixels`
 
 
