@@ -1,220 +1,173 @@
-"""Runs a primitive on each shard under Auto mesh axes, which only XLA knows how it will use.
+"""Runs a kernel on each device's shard, under Auto mesh axes.
 
-XLA calls `_partition` once it has propagated the shardings. By then it is too late to have it
-partition the XLA form. So where `_partition` may decline, that form's results are passed as one
-more record, the fallback, and XLA deletes whichever computation is not used.
+XLA decides how to shard arrays over Auto axes after lowering, and it cannot partition a kernel. So
+the primitive is lowered to a `custom_partitioning` call. XLA later calls auto_callback.py with the
+shardings that it selected, and gets the per-device program back.
+
+A kernel cannot run on every sharding, and in the callback it is too late to have XLA partition the
+XLA back end's operations instead. Where such a sharding is possible, the XLA back end's results are
+therefore passed to the call as extra operands, named the *fallback*. The callback either runs the
+kernel or returns the fallback, and XLA deletes the computation that is not used.
 """
 
-import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
-from jax.sharding import (
-    AbstractMesh,
-    AxisType,
-    Mesh,
-    NamedSharding,
-    PartitionSpec,
-    use_abstract_mesh,
-)
 
 from jax_layernorm._src.backends.interface import Target, UnsupportedError
-from jax_layernorm._src.core.operands import AnyRecord, OperandKind, Shaped, map_operands
-from jax_layernorm._src.primitives import definitions, shards, tilings
+from jax_layernorm._src.core.operands import AnyRecord, NormConfig, Shaped
+from jax_layernorm._src.primitives import auto_callback, definitions
+from jax_layernorm._src.primitives.auto_callback import DeviceGroup
 from jax_layernorm._src.primitives.definitions import PrimitiveParams
-from jax_layernorm._src.primitives.tilings import AxisNames
 
-EMPTY_MESH = AbstractMesh((), ())
+_POINTER_FLAG = "jax_remove_custom_partitioning_ptr_from_cache_key"
+_FIRST_VERSION_WITHOUT_GSPMD = (0, 12, 1)  # From here on, JAX ignores jax_use_shardy_partitioner.
+_ALTERNATIVES = "Explicit axes and jax.shard_map have no such limit"
 
 
-class DeviceGroup(NamedTuple):
-    """The devices that XLA partitions over: all, or those along the axes that are not Manual.
+def check_jax_settings(config: NormConfig) -> None:
+    """Checks that JAX's partitioner and compilation cache allow a kernel under Auto axes.
 
-    Inside a shard_map, XLA numbers a group's devices anew for each operation, and does not report
-    that order. So a shard cannot know its index, and a collective must span the whole group.
+    `custom_partitioning` puts the address of its callback into the program, so JAX's persistent
+    compilation cache misses in every process. By default we prefer the cache to the kernel.
+
+    Args:
+        config: The configuration of the call, whose `implementations` may rule out XLA.
+
+    Raises:
+        UnsupportedError: If the kernel must not be used. The message names the setting.
     """
-
-    size: int
-    mesh: AbstractMesh = EMPTY_MESH  # of the enclosing shard_map
-    axes: AxisNames = ()  # of `mesh`, along which the group lies
+    settings = jax.config.values
+    has_gspmd = jax.__version_info__ < _FIRST_VERSION_WITHOUT_GSPMD
+    if has_gspmd and not settings["jax_use_shardy_partitioner"]:
+        raise UnsupportedError(
+            "under Auto mesh axes it needs the Shardy partitioner, but "
+            f"jax_use_shardy_partitioner=False selects GSPMD ({_ALTERNATIVES})"
+        )
+    if not (settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]):
+        return
+    if settings[_POINTER_FLAG]:
+        raise UnsupportedError(
+            "under Auto mesh axes it cannot be loaded from the persistent compilation cache, as "
+            f"{_POINTER_FLAG}=True requires ({_ALTERNATIVES})"
+        )
+    if config.implementations is None or "xla" in config.implementations:
+        raise UnsupportedError(
+            "under Auto mesh axes it would make the persistent compilation cache "
+            f"(jax_compilation_cache_dir) miss in every process ({_ALTERNATIVES})"
+        )
 
 
 def get_device_group(context: mlir.LoweringRuleContext) -> DeviceGroup:
+    """Returns the devices over which XLA will partition the operation that is being lowered."""
     axis_context = context.module_context.axis_context
     if isinstance(axis_context, mlir.ShardingContext):
         return DeviceGroup(axis_context.num_devices)
-    mesh = _make_manual(axis_context.mesh)
+    # The operation is inside a shard_map or a pmap.
+    mesh = auto_callback.create_manual_mesh(axis_context.mesh)
     axes = tuple(name for name in mesh.axis_names if name not in axis_context.manual_axes)
     return DeviceGroup(math.prod(mesh.shape[name] for name in axes), mesh, axes)
-
-
-def _make_manual(mesh: Mesh | AbstractMesh) -> AbstractMesh:
-    axis_types = (AxisType.Manual,) * len(mesh.axis_names)
-    return AbstractMesh(mesh.axis_sizes, mesh.axis_names, axis_types)
 
 
 def attach_devices(
     context: mlir.LoweringRuleContext, target: Target, device_count: int
 ) -> mlir.LoweringRuleContext:
-    """The context that `custom_partitioning` needs. Raises UnsupportedError if it cannot be used.
+    """Returns `context` with a list of devices, which `custom_partitioning` needs to be lowered.
 
-    It wants the program's devices, but uses only their positions, so any others will do. Asking
-    JAX for the real ones would break programs that are lowered for an AbstractMesh.
+    It uses only the devices' indices, so any `device_count` devices of the platform will do.
+    Asking JAX for the program's own devices would break lowering for an `AbstractMesh`.
+
+    Raises:
+        UnsupportedError: If the program is being exported, or too few devices are attached.
     """
     module = context.module_context
     if target.is_exported or module.backend is None or module.backend.device_count() < device_count:
         raise UnsupportedError("under Auto mesh axes it needs the devices to be attached")
-    axis_context = mlir.ShardingContext(
-        device_count, tuple(module.backend.devices()[:device_count])
-    )
+    devices = tuple(module.backend.devices()[:device_count])
+    axis_context = mlir.ShardingContext(device_count, devices)
     result: mlir.LoweringRuleContext = context.replace(
         module_context=module.replace(axis_context=axis_context)
     )
     return result
 
 
-def needs_fallback(group: DeviceGroup, params: PrimitiveParams, shape: tuple[int, ...]) -> bool:
-    """Whether XLA could select a sharding of `shape` that `_partition` declines."""
-    sizes = [shape[axis] for axis in params.config.axes]
-    return bool(group.axes) or any(size > 1 and size % group.size for size in sizes)
+def needs_fallback(group: DeviceGroup, config: NormConfig, shape: tuple[int, ...]) -> bool:
+    """Returns whether XLA could select a sharding of `shape` that the callback cannot run on."""
+    feature_sizes = [shape[axis] for axis in config.axes]
+    can_be_padded = any(size > 1 and size % group.size for size in feature_sizes)
+    return group.is_inside_shard_map or can_be_padded
 
 
-def map_shards(
+def bind_with_custom_partitioning(
     primitive: Primitive, params: PrimitiveParams, group: DeviceGroup, *records: AnyRecord
 ) -> AnyRecord:
-    """`records` are the primitive's operands, and then any fallback."""
+    """Binds `primitive` inside a `custom_partitioning` call.
 
-    def bind(records: Sequence[AnyRecord], _: Sequence[AnyRecord]) -> AnyRecord:
-        return definitions.bind(primitive, params.config, params.results, *records)
+    Args:
+        primitive: The primitive to bind.
+        params: Its parameters.
+        group: The devices over which XLA will partition it.
+        *records: The primitive's operands, optionally followed by the fallback.
 
-    arguments = records[: len(params.operands)], records[len(params.operands) :]
-    result_types = jax.eval_shape(bind, *arguments)
-    rule = SdyShardingRule(*_name_factors(jax.tree.leaves(records), jax.tree.leaves(result_types)))
+    Returns:
+        The primitive's results.
+    """
+
+    def bind(operands: Sequence[AnyRecord], _: Sequence[AnyRecord]) -> AnyRecord:
+        return definitions.bind(primitive, params.config, params.results, *operands)
+
+    operands = records[: len(params.operands)]
+    fallback = records[len(params.operands) :]
+    result_types = jax.eval_shape(bind, operands, fallback)
     call = custom_partitioning(bind)
-    partition = partial(_partition, primitive, params, group)
-    call.def_partition(partition, decode_shardings=False, sharding_rule=rule)
-    results: AnyRecord = call(*arguments)
+    call.def_partition(
+        partial(auto_callback.partition_primitive, primitive, params, group),
+        decode_shardings=False,
+        sharding_rule=_create_sharding_rule(records, result_types),
+    )
+    results: AnyRecord = call(operands, fallback)
     return results
 
 
-def _name_factors(*groups: Sequence[Shaped]) -> list[tuple[ArrayMapping, ...]]:
-    """Axes of full size share a factor, and so a sharding. Each axis of size 1 has its own."""
+def _create_sharding_rule(operands: Sequence[AnyRecord], results: AnyRecord) -> SdyShardingRule:
+    """Tells the partitioner, Shardy, that all operands and results are sharded alike.
+
+    A rule labels each array axis with a *factor*, like a letter of an einsum. Axes that have the
+    same factor get the same sharding. A broadcast axis, of size 1, gets a factor of its own.
+    """
     counter = itertools.count()
 
-    def map_axes(array: Shaped) -> ArrayMapping:
-        sizes = enumerate(array.shape)
-        return ArrayMapping(*(f"a{axis}" if n != 1 else f"b{next(counter)}" for axis, n in sizes))
+    def label_axes(array: Shaped) -> ArrayMapping:
+        factors = [
+            f"broadcast{next(counter)}" if size == 1 else f"axis{axis}"
+            for axis, size in enumerate(array.shape)
+        ]
+        return ArrayMapping(*factors)
 
-    return [tuple(map(map_axes, arrays)) for arrays in groups]
-
-
-def _partition(
-    primitive: Primitive,
-    params: PrimitiveParams,
-    group: DeviceGroup,
-    _: object,
-    arguments: tuple[Sequence[AnyRecord], Sequence[AnyRecord]],
-    results: AnyRecord,
-) -> tuple[AbstractMesh, Callable[..., AnyRecord], Any, Any]:
-    global_records, fallback = arguments
-    arrays: list[ShapeDtypeStruct] = jax.tree.leaves((global_records, results))
-    full = max(arrays, key=lambda array: (array.size, tilings.count_shards(array)))
-    mesh, names_per_axis = tilings.find_mesh(full.sharding, full.ndim)
-    manual_mesh = group.mesh if group.axes else _make_manual(mesh)
-    shard_counts = [math.prod(mesh.shape[name] for name in names) for names in names_per_axis]
-    if not _can_run_on_shards(primitive, params, group, shard_counts, arrays, results):
-        if fallback:
-            shardings = jax.tree.map(lambda array: array.sharding, arguments)
-            return manual_mesh, lambda _, shards: shards[0], shardings[1][0], shardings
-        names_per_axis = [()] * full.ndim  # only a kernel was named, so XLA must gather
-
-    def get_sharding(array: ShapeDtypeStruct) -> NamedSharding:
-        pairs = zip(names_per_axis, array.shape, strict=True)
-        return NamedSharding(
-            mesh, PartitionSpec(*(None if n == 1 else names for names, n in pairs))
-        )
-
-    def sum_over_devices(part: Array, spec: PartitionSpec) -> Array:
-        if not group.axes:
-            return shards.sum_over_devices(names_per_axis, part, spec)
-        if any(spec) or not any(names_per_axis):
-            return part
-        replica_count = group.size // math.prod(shard_counts)
-        total: Array = lax.psum(part, group.axes)
-        return total / replica_count
-
-    result_shardings = jax.tree.map(get_sharding, results)
-    feature_names = tuple(name for axis in params.config.axes for name in names_per_axis[axis])
-    config = dataclasses.replace(params.config, mesh_axes=feature_names)
-
-    def run_shard(records: Sequence[AnyRecord], _: Sequence[AnyRecord]) -> AnyRecord:
-        specs: AnyRecord = jax.tree.map(lambda sharding: sharding.spec, result_shardings)
-        # Under the caller's mesh, JAX would add Explicit shardings that XLA cannot compile here.
-        # That mesh may have another size, and only the empty one can replace it then.
-        with use_abstract_mesh(EMPTY_MESH), use_abstract_mesh(manual_mesh):
-            if primitive is definitions.backward_p and not group.axes:
-                records = _fill_padding(records, global_records, names_per_axis)
-            return shards.bind_on_shard(primitive, config, sum_over_devices, specs, *records)
-
-    return manual_mesh, run_shard, result_shardings, jax.tree.map(get_sharding, arguments)
-
-
-def _can_run_on_shards(
-    primitive: Primitive,
-    params: PrimitiveParams,
-    group: DeviceGroup,
-    shard_counts: list[int],
-    arrays: list[ShapeDtypeStruct],
-    results: AnyRecord,
-) -> bool:
-    shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
-    split_axes = {axis for axis, count in enumerate(shard_counts) if count > 1}
-    padded_axes = {axis for axis in split_axes if shape[axis] % shard_counts[axis]}
-    if not group.axes:
-        return padded_axes.isdisjoint(params.config.axes)  # or padding would enter the statistics
-    if not split_axes.isdisjoint(params.config.axes):
-        return False
-    if primitive is not definitions.backward_p:
-        return True
-    # Each gradient must be summed along all of the split axes, or along none.
-    return not padded_axes and all(
-        len({gradient.shape[axis] == 1 for axis in split_axes}) <= 1
-        for gradient in jax.tree.leaves(results)
+    return SdyShardingRule(
+        tuple(map(label_axes, jax.tree.leaves(operands))),
+        tuple(map(label_axes, jax.tree.leaves(results))),
     )
 
 
-def _fill_padding(
-    records: Sequence[AnyRecord],
-    global_records: Sequence[AnyRecord],
-    names_per_axis: list[AxisNames],
-) -> list[AnyRecord]:
-    """XLA pads an unevenly split axis with arbitrary values, which must add nothing to the sums.
+def prevent_false_cache_hit(call: ir.OpView, primitive: Primitive, params: PrimitiveParams) -> None:
+    """Adds an attribute to the lowered `custom_partitioning` operation `call`, for the cache key.
 
-    So there the cotangents become zero, and the inputs become finite and not constant.
+    The callback's address is all that distinguishes, say, a LayerNorm from an RMSNorm in the
+    program. Python reuses addresses, so the persistent cache could return the wrong executable.
+    `check_jax_settings` cannot rule that out: a kernel may be named, and JAX may use a cache that
+    is not configured at the time of lowering.
     """
-
-    def fill(is_cotangent: bool, _: OperandKind, shard: Array, whole: ShapeDtypeStruct) -> Array:
-        filler = jnp.zeros_like(shard)
-        if not is_cotangent:
-            filler = (1 + jnp.arange(shard.size) % 7).reshape(shard.shape).astype(shard.dtype)
-        for axis, names in enumerate(names_per_axis):
-            if whole.shape[axis] > 1 and whole.shape[axis] % lax.axis_size(names):
-                indices = lax.broadcasted_iota(jnp.int32, shard.shape, axis)
-                indices += lax.axis_index(names) * shard.shape[axis]
-                shard = jnp.where(indices < whole.shape[axis], shard, filler)
-        return shard
-
-    inputs, cotangents = records
-    return [
-        map_operands(partial(fill, False), inputs, global_records[0]),
-        map_operands(partial(fill, True), cotangents, global_records[1]),
-    ]
+    # A random value forces a miss, so that the callback runs and loads the kernel. The processes of
+    # a distributed job need equal values, because they exchange profiles under this cache key.
+    is_distributed = jax.distributed.is_initialized()
+    identifier = repr((primitive, params)) if is_distributed else uuid.uuid4().hex
+    call.attributes["jax_layernorm.call_id"] = ir.StringAttr.get(identifier)

@@ -1,4 +1,17 @@
-"""Lowers each primitive to a back end, now that the platform and the partitioning are known."""
+"""The lowering rules, which replace each primitive with the operations of a back end.
+
+JAX calls a lowering rule once it knows the platform and the devices. The rule takes one of three
+routes:
+
+1. If Explicit mesh axes split only the batch, it binds the primitive again inside a `shard_map`
+   (explicit_axes.py). Lowering that inner primitive takes route 3.
+2. If XLA will partition the program and the back end is a kernel, it binds the primitive again
+   inside a `custom_partitioning` call (auto_axes.py). That also ends in route 3, for each shard.
+3. Otherwise it calls the back end's method for the primitive, and lowers the operations it traces.
+
+This file and auto_axes.py are the only ones that read JAX's lowering context, whose fields JAX does
+not document.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -11,7 +24,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_layernorm._src.backends import dispatch
-from jax_layernorm._src.backends.interface import Backend, GpuSpec, KernelBackend, Target
+from jax_layernorm._src.backends.interface import (
+    Backend,
+    GpuSpec,
+    KernelBackend,
+    Target,
+    UnsupportedError,
+)
 from jax_layernorm._src.backends.xla.backend import XlaBackend
 from jax_layernorm._src.core.operands import (
     AnyRecord,
@@ -20,18 +39,16 @@ from jax_layernorm._src.core.operands import (
     Standardized,
     get_full_shape,
 )
-from jax_layernorm._src.primitives import (
-    auto_axes,
-    autodiff,
-    definitions,
-    explicit_axes,
-)
+from jax_layernorm._src.primitives import auto_axes, autodiff, definitions, explicit_axes
 from jax_layernorm._src.primitives.definitions import PrimitiveParams
 
-# Takes a back end, the primitive's params and its records of operands.
+# An evaluator computes one primitive on a back end. It takes the back end, the primitive's
+# parameters and its records of operands, and returns a record of results.
 type Evaluator = Callable[..., AnyRecord]
-type Lowered = Sequence[IrValue]
-type IrValue = Any  # ir.Value is generic only to type checkers
+type IrValue = Any  # This is ir.Value, which is generic for type checkers but not at run time.
+
+
+# The evaluators.
 
 
 def _evaluate_forward(
@@ -43,14 +60,16 @@ def _evaluate_forward(
 def _evaluate_backward(
     backend: Backend, params: PrimitiveParams, inputs: Inputs[Array], cotangents: Outputs[Array]
 ) -> Inputs[Array]:
-    used_gradients = Inputs(*params.results)
-    is_kernel = isinstance(backend, KernelBackend)
-    if is_kernel and not (used_gradients.bias or params.config.activation):
-        inputs = inputs._replace(bias=None)  # which spares it the sums for that gradient
+    requested = Inputs(*params.results)
+    # A kernel computes the gradient of every parameter that it is given, even if nothing uses it.
+    # The other gradients depend on the bias only through an activation.
+    needs_bias = requested.bias or params.config.activation
+    if isinstance(backend, KernelBackend) and not needs_bias:
+        inputs = inputs._replace(bias=None)
     gradients = backend.backward(inputs, cotangents)
-    if used_gradients.epsilon and gradients.epsilon is None:
-        epsilon = autodiff.expand_backward(params.config, inputs, cotangents).epsilon
-        return gradients._replace(epsilon=epsilon)
+    if requested.epsilon and gradients.epsilon is None:  # A back end may omit this gradient.
+        depsilon = autodiff.expand_backward(params.config, inputs, cotangents).epsilon
+        return gradients._replace(epsilon=depsilon)
     return gradients
 
 
@@ -63,110 +82,171 @@ def _evaluate_standardize(
 def _evaluate_derivative(
     backend: Backend, params: PrimitiveParams, inputs: Inputs[Array], *directions: Inputs[Array]
 ) -> Standardized[Array]:
-    standardized = definitions.standardize(params.config, inputs)  # XLA merges the equal calls
+    # Every derivative at the same x binds this same call, and XLA keeps only one of them.
+    standardized = definitions.standardize(params.config, inputs)
     return Standardized(backend.differentiate(standardized, [record.x for record in directions]))
 
 
+# What the lowering context says about the program.
+
+
 def read_target(platform: str | None, context: mlir.LoweringRuleContext) -> Target:
-    """Reads JAX's undocumented lowering context, as only auto_axes.py also does."""
+    """Collects what a back end needs to know about the program that is being lowered.
+
+    Args:
+        platform: The platform of the lowering rule: "cpu", "cuda", or None for any other.
+        context: The context that JAX passed to that rule.
+
+    Returns:
+        The target. It describes a default GPU if none is attached.
+    """
     module = context.module_context
-    axis_context = module.axis_context
-    if isinstance(axis_context, mlir.SPMDAxisContext):  # inside shard_map or pmap
-        axis_sizes = axis_context.mesh.shape.items()
-        shard_counts = [size for name, size in axis_sizes if name not in axis_context.manual_axes]
-    else:
-        shard_counts = [axis_context.num_devices]
     gpu = GpuSpec()
     if platform == "cuda" and module.backend is not None:
         device = module.backend.devices()[0]
         if device.platform == "gpu":
             gpu = GpuSpec(device.device_kind, device.compute_capability, device.core_count)
-    is_partitioned = any(count > 1 for count in shard_counts)
+    is_partitioned = auto_axes.get_device_group(context).size > 1
     return Target(platform, module.lowering_parameters.for_export, is_partitioned, gpu)
 
 
-def _get_avals(context: mlir.LoweringRuleContext) -> Sequence[ShapedArray]:
-    return cast(Sequence[ShapedArray], context.avals_in)
+def _check_program_platform(platform: str | None, context: mlir.LoweringRuleContext) -> None:
+    """Raises UnsupportedError unless the whole program is being compiled for `platform` alone.
+
+    A kernel is a custom call that only its own platform's runtime can resolve. JAX also selects
+    the CPU rule for the parts of a GPU or TPU program that are under `compute_on("device_host")`,
+    and the GPU runtime aborts the process if it meets the CPU kernel there.
+    """
+    module = context.module_context
+    # `module.platforms` cannot show this case, because JAX narrows it inside a platform's rule.
+    if module.shape_poly_state.has_platform_index_argument:
+        raise UnsupportedError("the program is being lowered for several platforms")
+    if platform not in module.platforms:
+        raise UnsupportedError(
+            f"compute_on places this call on {platform}, in a program that is being compiled for "
+            f"{module.platforms[0]}"
+        )
 
 
-def _lower_function(
-    context: mlir.LoweringRuleContext,
-    values: tuple[IrValue, ...],
-    params: PrimitiveParams,
-    function: Callable[..., AnyRecord],
-) -> Lowered:
-    """Lowers `function(*records of operands)`."""
+# The lowering rules.
 
-    def call_flat(*operands: Array) -> list[Array]:
-        return params.flatten_results(function(*params.unflatten_operands(operands)))
 
-    with definitions.enable_operand_precision(_get_avals(context)):
-        return list(mlir.lower_fun(call_flat)(context, *values))
+@dataclasses.dataclass(frozen=True)
+class _Equation:
+    """One application of a primitive, as JAX passes it to a lowering rule."""
+
+    primitive: Primitive
+    params: PrimitiveParams
+    context: mlir.LoweringRuleContext
+    values: tuple[IrValue, ...]  # The flat operands, already lowered.
+
+    @property
+    def avals(self) -> Sequence[ShapedArray]:
+        """The abstract value of each of `values`."""
+        return cast(Sequence[ShapedArray], self.context.avals_in)
+
+    def lower_as(self, function: Callable[..., AnyRecord]) -> list[IrValue]:
+        """Lowers the JAX operations of `function(*operand records)` in place of the primitive."""
+
+        def call_flat(*operands: Array) -> list[Array]:
+            return self.params.flatten_results(function(*self.params.unflatten_operands(operands)))
+
+        with definitions.enable_operand_precision(self.avals):
+            return list(mlir.lower_fun(call_flat)(self.context, *self.values))
+
+    def append_fallback(self, results: Sequence[IrValue]) -> "_Equation":
+        """Returns this equation with already lowered `results` as one more record of operands."""
+        operands = (*self.params.operands, self.params.results)
+        return _Equation(
+            self.primitive,
+            dataclasses.replace(self.params, operands=operands),
+            self.context.replace(avals_in=(*self.avals, *self.context.avals_out)),
+            (*self.values, *results),
+        )
 
 
 def _lower_tangent(
     context: mlir.LoweringRuleContext, *values: IrValue, params: PrimitiveParams
-) -> Lowered:
-    return _lower_function(context, values, params, partial(autodiff.expand_tangent, params.config))
+) -> list[IrValue]:
+    """Expands the tangent primitive into the others, since no back end implements it."""
+    equation = _Equation(definitions.tangent_p, params, context, values)
+    return equation.lower_as(partial(autodiff.expand_tangent, params.config))
 
 
-def _lower_on_backend(
+def _lower_primitive(
     primitive: Primitive,
     evaluate: Evaluator,
     platform: str | None,
     context: mlir.LoweringRuleContext,
     *values: IrValue,
     params: PrimitiveParams,
-) -> Lowered:
+) -> list[IrValue]:
+    """Lowers any other primitive, on the first back end that supports the call."""
+    equation = _Equation(primitive, params, context, values)
     config = params.config
-    avals = _get_avals(context)
-    lower = partial(_lower_function, context, values, params)
-    if explicit_axes.can_bind_in_shard_map(config, avals):
+    if explicit_axes.can_bind_in_shard_map(config, equation.avals):
         result_avals = params.unflatten_results(context.avals_out)
-        return lower(partial(explicit_axes.bind_in_shard_map, primitive, config, result_avals))
+        bind = partial(explicit_axes.bind_in_shard_map, primitive, config, result_avals)
+        return equation.lower_as(bind)
 
     target = read_target(platform, context)
-    inputs = params.unflatten_operands(avals)[0]
+    inputs = params.unflatten_operands(equation.avals)[0]
     label = f"{primitive.name.removeprefix('layer_norm_')} {inputs.x.dtype}{list(inputs.x.shape)}"
     names = config.implementations or dispatch.get_default_names(target)
-    if 0 in get_full_shape(*avals):
+    if 0 in get_full_shape(*equation.avals):
         label += ", which is empty,"
         names = ("xla",)
     elif primitive in (definitions.standardize_p, definitions.derivative_p):
-        names = (*names, "xla")  # naming a kernel that lacks these must not rule out jvp
+        # A kernel need not implement these two, and naming it must not rule out forward mode.
+        names = (*names, "xla")
 
-    def lower_on(backend: Backend) -> Lowered:
-        if not (target.is_partitioned and isinstance(backend, KernelBackend)):
-            return lower(partial(evaluate, backend, params))
-        backend.check_supported(inputs)
-        lower_on_xla = partial(lower_on, XlaBackend(target, config)) if "xla" in names else None
-        return _lower_under_auto_axes(primitive, context, values, params, target, lower_on_xla)
+    def lower_on_backend(backend: Backend) -> list[IrValue]:
+        if isinstance(backend, KernelBackend):
+            _check_program_platform(platform, context)
+            if target.is_partitioned:
+                backend.check_supported(inputs)
+                xla = partial(evaluate, XlaBackend(target, config), params)
+                return _lower_under_auto_axes(equation, target, xla if "xla" in names else None)
+        return equation.lower_as(partial(evaluate, backend, params))
 
-    return dispatch.lower_first_supported(lower_on, names, target, config, label)
+    return dispatch.lower_first_supported(lower_on_backend, names, target, config, label)
 
 
 def _lower_under_auto_axes(
-    primitive: Primitive,
-    context: mlir.LoweringRuleContext,
-    values: tuple[IrValue, ...],
-    params: PrimitiveParams,
-    target: Target,
-    lower_on_xla: Callable[[], Lowered] | None,
-) -> Lowered:
-    avals = _get_avals(context)
-    group = auto_axes.get_device_group(context)
-    context = auto_axes.attach_devices(context, target, group.size)
-    map_shards = partial(auto_axes.map_shards, primitive, params, group)
-    if lower_on_xla and auto_axes.needs_fallback(group, params, get_full_shape(*avals)):
-        values = (*values, *lower_on_xla())
-        context = context.replace(avals_in=(*avals, *context.avals_out))
-        params = dataclasses.replace(params, operands=(*params.operands, params.results))
-    return _lower_function(context, values, params, map_shards)
+    equation: _Equation, target: Target, evaluate_on_xla: Callable[..., AnyRecord] | None
+) -> list[IrValue]:
+    """Lowers `equation` to a `custom_partitioning` call that runs a kernel on each shard.
+
+    Args:
+        equation: The primitive to lower, with its operands.
+        target: What the program is being lowered for.
+        evaluate_on_xla: Computes the fallback from the records of operands. It is None if the
+            caller's `implementation` rules out the XLA back end.
+
+    Returns:
+        The flat results.
+
+    Raises:
+        UnsupportedError: If `custom_partitioning` cannot be used in this program.
+    """
+    primitive = equation.primitive
+    params = equation.params
+    auto_axes.check_jax_settings(params.config)
+    group = auto_axes.get_device_group(equation.context)
+    context = auto_axes.attach_devices(equation.context, target, group.size)
+    call = dataclasses.replace(equation, context=context)
+    shape = get_full_shape(*equation.avals)
+    if evaluate_on_xla and auto_axes.needs_fallback(group, params.config, shape):
+        call = call.append_fallback(equation.lower_as(evaluate_on_xla))
+    bind = partial(auto_axes.bind_with_custom_partitioning, primitive, params, group)
+    results = call.lower_as(bind)
+    auto_axes.prevent_false_cache_hit(results[0].owner, primitive, params)
+    return results
 
 
 def _register_lowering(primitive: Primitive, evaluate: Evaluator) -> None:
     for platform in ("cpu", "cuda", None):
-        rule = partial(_lower_on_backend, primitive, evaluate, platform)
+        rule = partial(_lower_primitive, primitive, evaluate, platform)
         mlir.register_lowering(primitive, rule, platform)
 
 
