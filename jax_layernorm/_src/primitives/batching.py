@@ -1,4 +1,8 @@
-"""vmap: the mapped axis becomes one more axis of the operands, of size 1 where unmapped."""
+"""The `vmap` rule, which all of the primitives share.
+
+The operands of a primitive broadcast against each other. So the rule inserts the mapped axis into
+every operand, with size 1 in those that are not mapped, and binds the same primitive once.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,6 +24,7 @@ from jax_layernorm._src.core.operands import (
 from jax_layernorm._src.primitives import alignment
 from jax_layernorm._src.primitives.definitions import PRIMITIVES, PrimitiveParams, bind
 
+# `sum_shared_gradient` adds the slices of an axis of up to this size, and reduces a longer one.
 _MAX_SLICE_COUNT = 32
 
 
@@ -30,16 +35,24 @@ def _batch_primitive(
     batch_axes: Sequence[int | None],
     params: PrimitiveParams,
 ) -> tuple[list[Array], list[int | None]]:
-    kinds = jax.tree.leaves([map_operands(lambda kind, _: kind, r) for r in params.operands])
+    """Binds `primitive` to `values`, each of which is mapped along its entry in `batch_axes`.
+
+    Returns:
+        The flat results, and the mapped axis of each.
+    """
+    kinds = jax.tree.leaves(
+        [map_operands(lambda kind, _: kind, record) for record in params.operands]
+    )
     pairs = zip(kinds, batch_axes, strict=True)
     mapped = [(kind, axis) for kind, axis in pairs if axis is not None]
     if not mapped:
         results = primitive.bind(*values, params=params)
         return results, [None] * len(results)
 
-    # Each example has gradients of its own, so an operand that the examples share is repeated.
-    used_gradients = params.results if isinstance(params.results, Inputs) else Inputs()
-    needs_repeat = map_operands(lambda kind, _: kind is not OperandKind.ELEMENT, used_gradients)
+    # The backward primitive gives the gradient of a parameter, or of epsilon, the shape of that
+    # operand. vmap requires one gradient for each example, so a shared operand must be repeated.
+    requested = params.results if isinstance(params.results, Inputs) else Inputs()
+    needs_repeat = map_operands(lambda kind, _: kind is not OperandKind.ELEMENT, requested)
     axis = _select_batch_axis(params.config.axes, mapped, any(needs_repeat))
     values = [
         jnp.expand_dims(value, axis) if source is None else jnp.moveaxis(value, source, axis)
@@ -62,9 +75,19 @@ def _select_batch_axis(
     mapped: Sequence[tuple[OperandKind, int]],
     repeats_operands: bool,
 ) -> int:
-    """The axis stays where x has it if kernels can read that layout, which saves a transposition.
+    """Selects the index at which the mapped axis is inserted into every operand.
 
-    After the normalised axes they take only samples that share their parameters and epsilon.
+    The axis stays where x has it if a kernel can read that layout, which avoids transposing x.
+    A kernel can read a batch axis that precedes the normalised axes. It can read one that follows
+    them only if all samples along it share their parameters and epsilon.
+
+    Args:
+        normalized_axes: The normalised axes, before the mapped axis is inserted.
+        mapped: The kind and the mapped axis of each mapped operand, in the order of the operands.
+        repeats_operands: Whether a parameter or epsilon will be repeated along the mapped axis.
+
+    Returns:
+        The mapped axis of the first per-element operand, or else 0.
     """
     first_kind, axis = mapped[0]
     if first_kind is not OperandKind.ELEMENT:
@@ -78,7 +101,11 @@ def _select_batch_axis(
 
 
 def sum_shared_gradient(_: OperandKind, gradient: Array, operand: Array) -> Array:
-    """Sums over the axes along which vmap gave one operand to several sets of parameters."""
+    """Sums `gradient` to the shape of `operand`, for use with `map_operands`.
+
+    The shapes differ where `vmap` applied several sets of parameters to one x, as in an ensemble.
+    The backward primitive then returns one dx for each set.
+    """
 
     def add_slices(gradient: Array) -> Array:
         for axis, size in enumerate(gradient.shape):
