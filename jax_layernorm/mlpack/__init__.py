@@ -1,4 +1,12 @@
-"""Move LayerNorm parameters between mlpack and JAX, exactly."""
+"""Moves LayerNorm parameters between mlpack's files and JAX, without changing any value.
+
+This package needs only NumPy, and imports no other part of jax_layernorm. Start reading at
+`_files`, which has the public functions on files. They pass a file to `_archive`, which selects
+its format: `_json`, `_xml` or `_binary`. The result is one layer (`_layer`) or a network
+(`_network`). To support another of mlpack's layer types, add a row to `_layer_types`.
+
+mlpack writes its files with the C++ library cereal, which calls such a file an archive.
+"""
 
 from ._files import load, load_network, save, update_network
 from ._layer import Layer

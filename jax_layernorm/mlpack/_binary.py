@@ -1,4 +1,8 @@
-"""cereal's binary archives: little-endian values back to back, with no names or signature."""
+"""cereal's binary archives: little-endian values back to back, with no names or signature.
+
+A record does not state its length, so a network can be read only by following the fields that
+`_layer_types` lists for each of its layers.
+"""
 
 import re
 import struct
@@ -7,21 +11,31 @@ from functools import partial
 
 import numpy as np
 
-from ._layer import BARE_MLPACK4, Layer, LayerFile, from_fields
-from ._layer_types import TYPES, UNKNOWN, describe_unknown, is_single_precision, parse_kind
-from ._network import DAG, FIRST_USE, Network
+from ._layer import BARE_MLPACK4_MESSAGE, Layer, LayerFile, create_layer
+from ._layer_types import (
+    LAYER_TYPES,
+    UNKNOWN_TYPE,
+    describe_unknown_kinds,
+    is_single_precision,
+    parse_kind,
+)
+from ._network import DAG_MESSAGE, FIRST_USE_BIT, Network
 from ._record import MAX_DEPTH, Object, Record, Value, check_column
-from ._weights import Indices, Vector
+from ._weights import FloatArray, IndexArray
 
-# The first layer's type: its id, the length of its name, and the name's first letter.
-_FIRST_TYPE = re.compile(rb"\x01\x00\x00\x80..\x00{6}[A-Za-z]", re.DOTALL)
-_LIST_HEADER_SIZE = 12  # bytes before it: the number of layers, and the class version of pointers
-_MAX_NAME_LENGTH = 1000  # the name is searched again for every layer of its type
-_MAX_NESTING = MAX_DEPTH // 5  # about what the text formats allow
+# The start of a network's first layer: the type id 1 with FIRST_USE_BIT set, the 64-bit length of
+# the type's name, and that name's first letter.
+_FIRST_TYPE_PATTERN = re.compile(rb"\x01\x00\x00\x80..\x00{6}[A-Za-z]", re.DOTALL)
+# These bytes precede the first layer. They hold the layer count and the pointers' class version.
+_LIST_HEADER_SIZE = 12
+# A type's name is parsed again for each layer of that type, so a longer name is truncated.
+_MAX_NAME_LENGTH = 1000
+# A nested layer takes about 5 levels in a text archive, so this matches the limit there.
+_MAX_NESTING = MAX_DEPTH // 5
 
 
 def decode(data: bytes) -> LayerFile | Network:
-    """The file has no type tag, so it is identified by which record consumes it exactly."""
+    """Reads a layer or a network. The file does not say which it holds, so both are tried."""
     reader = _Reader(data)
     try:
         reader.read_version("LayerNorm")
@@ -31,21 +45,17 @@ def decode(data: bytes) -> LayerFile | Network:
         beta = reader.read_column("beta")
         reader.check_end()
     except ValueError as error:
-        if first_type := _FIRST_TYPE.search(data, _LIST_HEADER_SIZE):
+        if first_type := _FIRST_TYPE_PATTERN.search(data, _LIST_HEADER_SIZE):
             return _decode_network(data, first_type.start() - _LIST_HEADER_SIZE)
-        problem = f"neither a whole LayerNorm nor a whole FFN or RNN: {error}"
-        with suppress(ValueError):
-            reader = _Reader(data)
-            reader.read_record("LayerNorm")
-            reader.check_end()
-            problem = BARE_MLPACK4
-        raise ValueError(problem) from None
-    layer = from_fields(size, eps, gamma.astype(np.float64), beta.astype(np.float64))
+        if _is_bare_mlpack4_layer(data):
+            raise ValueError(BARE_MLPACK4_MESSAGE) from None
+        raise ValueError(f"neither a whole LayerNorm nor a whole FFN or RNN: {error}") from None
+    layer = create_layer(size, eps, gamma.astype(np.float64), beta.astype(np.float64))
     return LayerFile(layer, name="", is_boost=False)
 
 
 def encode(layer: Layer, name: str) -> bytes:
-    """The format does not store `name`."""
+    """Returns the contents of a file that holds `layer`. This format does not store `name`."""
     size = layer.params["scale"].size
     matrix_header = struct.pack("<QQQ", size, 1, 0)
     gamma = matrix_header + layer.params["scale"].astype("<f8").tobytes()
@@ -53,46 +63,83 @@ def encode(layer: Layer, name: str) -> bytes:
     return struct.pack("<IQd", 0, size, layer.epsilon) + gamma + beta
 
 
+def _is_bare_mlpack4_layer(data: bytes) -> bool:
+    reader = _Reader(data)
+    try:
+        reader.read_record("LayerNorm")
+        reader.check_end()
+    except ValueError:
+        return False
+    return True
+
+
 def _decode_network(data: bytes, start: int) -> Network:
-    """Read from the list of layers, past the loss and initialiser, whose types are not stored."""
+    """Reads a network whose list of layers begins at the offset `start`.
+
+    The loss and the initialiser precede that list. They are skipped, because their types are not
+    stored. If every attempt fails, the error is from the attempt that read furthest.
+    """
     failures = []
-    for step_code in ("0s", "Q"):  # only 4.5 stores time steps, and names do not tell it from 4.6
-        reader = _Reader(data, start, step_code)
+    for has_time_steps in (False, True):  # Nothing in the file tells mlpack 4.5 from 4.6.
+        reader = _Reader(data, start, has_time_steps)
         try:
             return reader.read_network()
         except ValueError as error:
-            unknown = describe_unknown({parse_kind(name) for name in reader.type_names.values()})
-            failures.append((reader.offset, f"{error}{unknown}"))
+            message = str(error)
+            if unknown := describe_unknown_kinds(map(parse_kind, reader.type_names.values())):
+                # The reader took that type to have no fields, so `error` is only a symptom.
+                message = f"{unknown}; reading stopped at byte {reader.offset} of {len(data)}"
+            failures.append((reader.offset, message))
     with suppress(ValueError):
         reader = _Reader(data, start)
-        reader.read_field("network", "pointers")  # in a DAGNetwork, no MultiLayer surrounds it
-        failures.append((reader.offset, DAG))
-    raise ValueError(max(failures)[1])  # of the attempt that read furthest
+        reader.read_field("network", "pointers")  # No MultiLayer surrounds a DAGNetwork's list.
+        failures.append((reader.offset, DAG_MESSAGE))
+    _, message = max(failures)
+    raise ValueError(message)
 
 
 def _replace_entries(
-    head: memoryview, column: Vector, tail: memoryview, indices: Indices, values: Vector
+    head: memoryview, column: FloatArray, tail: memoryview, indices: IndexArray, values: FloatArray
 ) -> bytes:
+    """Joins the parts of a file again, with `values` at `indices` of `column`."""
     edited = column.copy()
     edited[indices] = values
     return b"".join([head, edited.data, tail])
 
 
 class _Reader:
-    """A position in the file, and what cereal remembers about the types before it."""
+    """A position in a file, and what cereal remembers about the types before that position.
 
-    def __init__(self, data: bytes, offset: int = 0, step_code: str = "0s") -> None:
+    Each `read_*` method advances the position. Its `name` argument is only for error messages.
+
+    Attributes:
+        nesting: How many layers enclose the position.
+        struct_codes: The `struct` format of each scalar form that `_layer_types` defines.
+        versioned_types: The C++ types whose class version has been read.
+        type_names: The C++ name of each layer type so far, by its id in this file.
+        layers: The kind and the fields of each layer so far.
+    """
+
+    def __init__(self, data: bytes, offset: int = 0, has_time_steps: bool = False) -> None:
         self.data = memoryview(data)
         self.offset = offset
         self.nesting = 0
-        self.codes = {"size": "Q", "double": "d", "bool": "?", "element": "d", "step": step_code}
+        self.struct_codes = {
+            "size": "Q",
+            "double": "d",
+            "bool": "?",
+            "element": "d",  # This becomes "f" once a type's name shows single precision.
+            "step": "Q" if has_time_steps else "0s",  # "0s" consumes no bytes.
+        }
         self.versioned_types: set[str] = set()
         self.type_names: dict[int, str] = {}
         self.layers: list[tuple[str, Record]] = []
 
     def read_network(self) -> Network:
-        self.versioned_types |= {"MultiLayer", "Layer"}  # by the network's own MultiLayer
-        for name, form in TYPES["MultiLayer"].fields[1:]:
+        """Reads from the list of layers to the end of the file."""
+        # The list is inside the network's own MultiLayer, whose base class precedes the list.
+        self.versioned_types |= {"MultiLayer", "Layer"}
+        for name, form in LAYER_TYPES["MultiLayer"].fields[1:]:
             self.read_field(name, form)
         parameters = self.read_column("parameters")
         head = self.data[: self.offset - parameters.nbytes]
@@ -108,13 +155,14 @@ class _Reader:
         )
 
     def read_pointer(self) -> None:
+        """Reads one layer of any type, and appends it to `layers` after any that it contains."""
         self.read_version("pointer")
         type_id = self.read_integer("polymorphic_id", "I")
-        if type_id == FIRST_USE + len(self.type_names) + 1:
-            type_id -= FIRST_USE
+        if type_id == FIRST_USE_BIT + len(self.type_names) + 1:
+            type_id -= FIRST_USE_BIT
             self.type_names[type_id] = self.read_string("polymorphic_name")[:_MAX_NAME_LENGTH]
             if is_single_precision(self.type_names[type_id]):
-                self.codes["element"] = "f"
+                self.struct_codes["element"] = "f"
         if type_id not in self.type_names or self.read_integer("valid", "B") != 1:
             raise ValueError(f"truncated or damaged: no layer starts before byte {self.offset}")
         self.nesting += 1
@@ -126,16 +174,24 @@ class _Reader:
         self.nesting -= 1
 
     def read_record(self, kind: str, arguments: str = "") -> Object:
-        """`arguments` are the type's template arguments after the first."""
+        """Reads the fields of one `kind` of layer.
+
+        `arguments` holds the C++ type's template arguments after the first. They name any
+        regulariser, and each distinct type has its own class version.
+        """
         self.read_version(kind + arguments)
-        fields = TYPES.get(kind, UNKNOWN).fields
+        fields = LAYER_TYPES.get(kind, UNKNOWN_TYPE).fields
         return tuple((name, self.read_field(name, form, arguments)) for name, form in fields)
 
     def read_field(self, name: str, form: str, arguments: str = "") -> Value:
-        """The value as the text formats give it, or "" where no weight count depends on it."""
+        """Reads one field, and returns it as the text formats would.
+
+        Only what a weight count can depend on is kept: a list is cut to its first item, and the
+        forms that are skipped return "".
+        """
         match form:
             case "size" | "double" | "bool" | "element" | "step":
-                (value,) = self.unpack(name, self.codes[form])
+                (value,) = self.unpack(name, self.struct_codes[form])
                 return str(value).lower()
             case "string":
                 return self.read_string(name)
@@ -147,14 +203,13 @@ class _Reader:
             case "matrix" | "cube" | "umat":
                 rows = self.read_integer(name)
                 columns = self.read_integer(name)
-                # A matrix's third number is 0 or 1 here, and attnMask became a cube in 4.7.
+                # The third number is a cube's slice count, or a matrix's vec_state, which is 0 or 1
+                # here. One rule reads both, because attnMask changed from matrix to cube in 4.7.
                 slices = max(self.read_integer(name), 1)
                 entry_form = "size" if form == "umat" else "element"
                 self.skip_entries(name, rows * columns * slices, entry_form)
-            case "penalty":
-                named = re.search(r"\b(?:L([12])?|(Orthogonal))Regularizer(?:<(\d)>)?", arguments)
-                self.read_version("Regularizer" + ("".join(named.groups("")) if named else ""))
-                self.read_bytes("factor", 8 if named else 0)
+            case "regularizer":
+                self.skip_regularizer(arguments)
             case "pointer" | "pointers":
                 for _ in range(self.read_integer("vecSize") if form == "pointers" else 1):
                     self.read_pointer()
@@ -162,22 +217,33 @@ class _Reader:
                 return self.read_record(form)
         return ""
 
+    def skip_regularizer(self, arguments: str) -> None:
+        """Skips the regulariser that a layer's template `arguments` name, or the default one."""
+        match = re.search(r"\b(?:L([12])?|(Orthogonal))Regularizer(?:<(\d)>)?", arguments)
+        if match is None:
+            self.read_version("Regularizer")
+            return
+        # L2Regularizer and LRegularizer<2> are one C++ type, so both give "Regularizer2".
+        self.read_version("Regularizer" + "".join(match.groups("")))
+        self.read_bytes("factor", 8)
+
     def read_version(self, cpp_type: str) -> None:
-        """cereal writes a class version only where a type first occurs."""
+        """Checks the class version, which cereal writes only where a type first occurs."""
         if cpp_type in self.versioned_types:
             return
         if version := self.read_integer("a class version", "I"):
             raise ValueError(f"truncated or damaged: a class version is {version} instead of 0")
         self.versioned_types.add(cpp_type)
 
-    def read_column(self, name: str) -> Vector:
+    def read_column(self, name: str) -> FloatArray:
+        """Returns a view of a one-column matrix, in the file's precision."""
         rows, columns, _ = (self.read_integer(f"{name}'s header") for _ in range(3))
         check_column(name, rows, columns)
-        element = np.dtype("<" + self.codes["element"])
+        element = np.dtype("<" + self.struct_codes["element"])
         return np.frombuffer(self.read_bytes(name, rows * element.itemsize), element)
 
     def skip_entries(self, name: str, count: int, form: str) -> None:
-        self.read_bytes(name, count * struct.calcsize(self.codes[form]))
+        self.read_bytes(name, count * struct.calcsize(self.struct_codes[form]))
 
     def read_string(self, name: str) -> str:
         return str(self.read_bytes(name, self.read_integer(name)), "utf-8", "replace")
@@ -189,11 +255,13 @@ class _Reader:
         return struct.unpack("<" + code, self.read_bytes(name, struct.calcsize(code)))
 
     def read_bytes(self, name: str, count: int) -> memoryview:
-        if count > (left := len(self.data) - self.offset):
-            raise ValueError(f"truncated or damaged: {name} needs {count} bytes, {left} are left")
+        if count > (remaining := len(self.data) - self.offset):
+            raise ValueError(
+                f"truncated or damaged: {name} needs {count} bytes, {remaining} are left"
+            )
         self.offset += count
         return self.data[self.offset - count : self.offset]
 
     def check_end(self) -> None:
-        if left := len(self.data) - self.offset:
-            raise ValueError(f"the file has {left} trailing bytes")
+        if remaining := len(self.data) - self.offset:
+            raise ValueError(f"the file has {remaining} trailing bytes")

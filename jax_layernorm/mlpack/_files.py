@@ -12,7 +12,7 @@ from ._atomic import find_replaced_file, write_atomically
 from ._layer import Layer, LayerFile
 from ._network import Network, find_layer_norms
 from ._update import is_same_except_layer_norms, replace_layer_norms
-from ._weights import Vector, as_float64, from_weights, to_weights
+from ._weights import FloatArray, from_weights, to_float64, to_weights
 
 StrPath = str | os.PathLike[str]
 _DEFAULT_EPSILON = 1e-8
@@ -20,9 +20,17 @@ _DEFAULT_NAME = "layer"
 
 
 def load(path: StrPath) -> Layer:
-    """Read a LayerNorm that `save`, or mlpack before version 4, wrote as .json, .xml or .bin.
+    """Reads one LayerNorm that `save`, or mlpack before version 4, wrote.
 
-    Raises ValueError, naming the file and the cause, if it holds anything else.
+    Args:
+        path: A .json, .xml or .bin file.
+
+    Returns:
+        The layer's float64 parameters and its epsilon.
+
+    Raises:
+        ValueError: The file is damaged or holds something else. The message names the cause.
+        OSError: The file cannot be read.
     """
     with _prefix_errors(path):
         content = read_archive(Path(path), get_format(Path(path)))
@@ -32,14 +40,23 @@ def load(path: StrPath) -> Layer:
 
 
 def load_network(path: StrPath) -> list[Layer]:
-    """Read every LayerNorm, in order, of an mlpack 4 FFN or RNN saved as .bin, .json or .xml.
+    """Reads every LayerNorm of an mlpack 4 FFN or RNN.
 
-    Raises ValueError, naming the file and the cause, if their weights cannot be located for sure.
+    Args:
+        path: A .json, .xml or .bin file.
+
+    Returns:
+        The float64 parameters and the epsilon of each LayerNorm, in the network's order.
+
+    Raises:
+        ValueError: The file is damaged or holds something else, or an unknown layer type makes
+            the position of the weights uncertain. The message names the cause.
+        OSError: The file cannot be read.
     """
     with _prefix_errors(path):
         network = _read_network(Path(path))
         return [
-            Layer(from_weights(network.parameters[norm.rows]), norm.epsilon)
+            Layer(from_weights(network.parameters[norm.weight_slice]), norm.epsilon)
             for norm in find_layer_norms(network)
         ]
 
@@ -50,13 +67,22 @@ def save(
     epsilon: ArrayLike | None = None,
     name: str | None = None,
 ) -> None:
-    """Write a LayerNorm as mlpack before version 4 does, in the format of `path`'s extension.
+    """Writes one LayerNorm, as mlpack before version 4 does.
 
-    `name` is the one to give mlpack's `data::Load`. `epsilon` and `name` default to those of the
-    layer that `path` already holds, and for a new file to 1e-8 and "layer".
+    The write is atomic, so any failure leaves an existing file unchanged.
 
-    A non-empty file is replaced only if it holds a single LayerNorm in the format that `save`
-    writes. Otherwise, as on any failure, it is left whole.
+    Args:
+        path: A .json, .xml or .bin file. If it exists, it must be empty or hold a single
+            LayerNorm in the format that `save` writes.
+        params: `{"scale": gamma, "bias": beta}`, as two vectors of one length.
+        epsilon: A finite scalar that is not negative. The default is the epsilon of the layer
+            that `path` holds, or 1e-8 for a new file.
+        name: The name to pass to mlpack's `data::Load`. The default is the name of the layer that
+            `path` holds, or "layer" for a new file. A .bin file stores no name.
+
+    Raises:
+        ValueError: An argument is invalid, or `path` holds something else.
+        OSError: The file cannot be written.
     """
     with _prefix_errors(path):
         file_format = get_format(Path(path))
@@ -66,7 +92,7 @@ def save(
             epsilon = previous.layer.epsilon if previous else _DEFAULT_EPSILON
         if name is None:
             name = previous.name if previous else _DEFAULT_NAME
-        epsilon = as_float64(epsilon, "epsilon")
+        epsilon = to_float64(epsilon, "epsilon")
         if epsilon.ndim:
             raise ValueError(f"epsilon must be a scalar, but has shape {epsilon.shape}")
         if not isinstance(name, str):
@@ -77,16 +103,10 @@ def save(
 def update_network(
     source: StrPath, destination: StrPath, layer_params: Iterable[Mapping[str, ArrayLike]]
 ) -> None:
-    """Write a copy of an mlpack 4 FFN or RNN file in which only the LayerNorm weights differ.
+    """Writes a copy of an mlpack 4 FFN or RNN file in which only the LayerNorm weights differ.
 
-    `layer_params` has the `{"scale", "bias"}` of every LayerNorm, in `load_network`'s order. They
-    are rounded to float32 if the network is in single precision.
-
-    `destination` has the extension of `source`, and may be `source` itself. A non-empty file is
-    replaced only if it holds this network, with any LayerNorm weights. The write is atomic, and
-    on any failure no file changes.
-
-    From the root of the project's repository:
+    The write is atomic, so any failure leaves both files unchanged. This example runs from the
+    root of the project's repository:
 
     >>> import tempfile
     >>> from jax_layernorm import mlpack
@@ -97,6 +117,18 @@ def update_network(
     ...     mlpack.update_network(source, f"{directory}/tuned.json", layer_params)
     ...     mlpack.load_network(f"{directory}/tuned.json")[0].params["scale"]
     array([2., 2., 2., 2., 2., 2.])
+
+    Args:
+        source: A file that `load_network` reads.
+        destination: A path with the extension of `source`, which may be `source` itself. If it
+            exists, it must be empty or hold the same network, with any LayerNorm weights.
+        layer_params: The `{"scale", "bias"}` of every LayerNorm, in `load_network`'s order. They
+            are rounded to float32 if the network is in single precision.
+
+    Raises:
+        ValueError: `source` is not supported, `layer_params` does not match its layers, or
+            `destination` holds something else.
+        OSError: A file cannot be read or written.
     """
     with _prefix_errors(source):
         file_format = get_format(Path(source))
@@ -115,7 +147,7 @@ def update_network(
         write_atomically(Path(destination), data)
 
 
-def _flatten_layer_params(layer_params: Iterable[Mapping[str, ArrayLike]]) -> list[Vector]:
+def _flatten_layer_params(layer_params: Iterable[Mapping[str, ArrayLike]]) -> list[FloatArray]:
     if isinstance(layer_params, Mapping) or not isinstance(layer_params, Iterable):
         raise ValueError(
             "layer_params must be a list with the params of each LayerNorm, "
@@ -129,7 +161,7 @@ def _flatten_layer_params(layer_params: Iterable[Mapping[str, ArrayLike]]) -> li
 
 
 def _check_replaced_network(destination: Path, source: Path, network: Network) -> None:
-    """Raise if writing `network` to `destination` would lose more than LayerNorm weights."""
+    """Raises if writing `network` to `destination` would lose more than LayerNorm weights."""
     replaced_path = find_replaced_file(destination)
     if replaced_path is None or replaced_path.samefile(source):
         return
@@ -152,7 +184,7 @@ def _read_network(path: Path) -> Network:
 
 
 def _read_replaced_layer(path: Path) -> LayerFile | None:
-    """The layer that saving to `path` would replace. Raises if `path` holds anything else."""
+    """Returns the layer that `save` would replace, if any. Raises if `path` holds anything else."""
     replaced_path = find_replaced_file(path)
     if replaced_path is None:
         return None
@@ -170,6 +202,7 @@ def _read_replaced_layer(path: Path) -> LayerFile | None:
 
 @contextmanager
 def _prefix_errors(prefix: StrPath) -> Iterator[None]:
+    """Puts `prefix` before the message of any ValueError from the `with` block."""
     try:
         yield
     except ValueError as error:

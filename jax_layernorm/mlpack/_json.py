@@ -1,4 +1,8 @@
-"""cereal's JSON archives."""
+"""cereal's JSON archives.
+
+cereal repeats the key "elem" for each entry of a matrix, so objects are parsed into tuples of pairs
+instead of dicts.
+"""
 
 import json
 import re
@@ -8,24 +12,26 @@ from functools import cache, partial
 import numpy as np
 
 from ._layer import Layer
-from ._record import MAX_DEPTH, TOO_DEEP, Record, TextArchive
-from ._weights import Indices, Vector
+from ._record import MAX_DEPTH, TOO_DEEP_MESSAGE, Record, TextArchive
+from ._weights import FloatArray, IndexArray
 
-_STEPS = bytes.maketrans(b'"[{]}', b"\x00\x01\x01\xff\xff")  # in depth: 0, 1, 1, -1, -1
+# Maps a quote to 0, an opening bracket to 1 and a closing bracket to -1, as int8.
+_DEPTH_CHANGES = bytes.maketrans(b'"[{]}', b"\x00\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STRING = r'"(?:[^"\\]|\\.)*+"'
-_TOKEN = re.compile(
+_TOKEN_PATTERN = re.compile(
     rf"""
     (?P<key>{_STRING}) \s*:\s* (?P<scalar>{_STRING}|[\w.+-]+)?
     | (?P<open>[\[{{])
     | (?P<close>[\]}}])
-    | {_STRING}  # an item of a list, whose brackets are not structure
+    | {_STRING}  # A string in a list is consumed, so that brackets inside it are not counted.
     """,
     re.VERBOSE,
 )
 
 
 def decode(data: bytes) -> TextArchive:
+    """Parses a file, and leaves its numbers as text."""
     try:
         text = data.decode(json.detect_encoding(data))
         _check_depth(text.encode())
@@ -40,13 +46,14 @@ def decode(data: bytes) -> TextArchive:
     root_name = top_level.get_only_name()
     return TextArchive(
         root_name,
-        top_level.child(root_name),
+        top_level.get_child(root_name),
         is_boost=False,
         replace_entries=partial(_replace_entries, data),
     )
 
 
 def encode(layer: Layer, name: str) -> bytes:
+    """Returns the contents of a file that holds `layer` as the root object `name`."""
     return f"""\
 {{
     {json.dumps(name, ensure_ascii=False)}: {{
@@ -59,7 +66,10 @@ def encode(layer: Layer, name: str) -> bytes:
 }}""".encode()
 
 
-def _replace_entries(data: bytes, path: list[str], indices: Indices, values: Vector) -> bytes:
+def _replace_entries(
+    data: bytes, path: list[str], indices: IndexArray, values: FloatArray
+) -> bytes:
+    """Implements `TextArchive.replace_entries` for the file `data`."""
     encoding = json.detect_encoding(data)
     text = data.decode(encoding)
     spans = np.fromiter(_find_spans(text, path), (np.intp, 2))
@@ -74,10 +84,13 @@ def _replace_entries(data: bytes, path: list[str], indices: Indices, values: Vec
 
 
 def _find_spans(text: str, path: list[str]) -> Iterator[tuple[int, int]]:
-    """Locate each value at `path` below the root object. `json` reports no positions."""
-    keys: list[str | None] = []  # the current key of each open object, and None for a list
-    parse_key = cache(json.loads)  # nearly every key is "elem"
-    for token in _TOKEN.finditer(text):
+    """Yields the (start, end) offsets in `text` of each value at `path` below the root object.
+
+    This scans the text again, because the `json` module reports no positions.
+    """
+    keys: list[str | None] = []  # The current key of each open object, or None for a list.
+    parse_key = cache(json.loads)  # Nearly every key is "elem".
+    for token in _TOKEN_PATTERN.finditer(text):
         if token["key"]:
             keys[-1] = parse_key(token["key"])
             if keys[1:] == path:
@@ -89,16 +102,17 @@ def _find_spans(text: str, path: list[str]) -> Iterator[tuple[int, int]]:
 
 
 def _check_depth(utf8: bytes) -> None:
-    """Count the brackets outside strings first: `json` has no limit but the interpreter's stack."""
+    """Raises ValueError for deep nesting, which `json` limits only by the interpreter's stack."""
     unescaped = utf8.replace(b"\\\\", b"").replace(b'\\"', b"")
-    steps = np.frombuffer(unescaped.translate(_STEPS, _NOT_STRUCTURE), np.int8)
-    outside = ~np.logical_xor.accumulate(steps == 0)
-    if steps[outside].cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
-        raise ValueError(TOO_DEEP)
+    depth_changes = np.frombuffer(unescaped.translate(_DEPTH_CHANGES, _NOT_STRUCTURE), np.int8)
+    is_quote = depth_changes == 0
+    is_in_string = np.logical_xor.accumulate(is_quote)
+    if depth_changes[~is_in_string].cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
+        raise ValueError(TOO_DEEP_MESSAGE)
 
 
-def _format_matrix(values: Vector) -> str:
-    # mlpack needs the header quoted, and one "elem" key for each entry.
+def _format_matrix(values: FloatArray) -> str:
+    # mlpack requires quotes around the three header values, and one "elem" key for each entry.
     entries = json.dumps(values.tolist(), separators=(',\n            "elem": ', ":"))[1:-1]
     return f"""{{
             "n_rows": "{values.size}",

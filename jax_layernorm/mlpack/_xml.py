@@ -8,30 +8,32 @@ from xml.parsers import expat
 import numpy as np
 
 from ._layer import Layer
-from ._record import MAX_DEPTH, TOO_DEEP, Record, TextArchive, Value
-from ._weights import Indices, Vector
+from ._record import MAX_DEPTH, TOO_DEEP_MESSAGE, Record, TextArchive, Value
+from ._weights import FloatArray, IndexArray
 
 _BOOST_ROOT = "boost_serialization"
-# By the first two bytes of a tag. expat's other encodings are all supersets of ASCII.
+# The first two bytes of a tag identify UTF-16. expat's other encodings are supersets of ASCII.
 _UTF16_ENCODINGS = {b"<\0": "utf-16-le", b"\0<": "utf-16-be"}
 
 
 def decode(data: bytes) -> TextArchive:
+    """Parses a file, and leaves its numbers as text."""
     document = _parse(data)
     tag = document.get_only_name()
     if tag not in ("cereal", _BOOST_ROOT):
         raise ValueError(f"not an mlpack file: the XML root is <{tag}> instead of <cereal>")
-    top_level = document.child(tag)
+    top_level = document.get_child(tag)
     root_name = top_level.get_only_name()
     return TextArchive(
         root_name,
-        top_level.child(root_name),
+        top_level.get_child(root_name),
         is_boost=tag == _BOOST_ROOT,
         replace_entries=partial(_replace_entries, data),
     )
 
 
 def encode(layer: Layer, name: str) -> bytes:
+    """Returns the contents of a file that holds `layer` as the root object `name`."""
     if not _is_element_name(name):
         raise ValueError(
             f"XML cannot carry the name {name!r}; start with a letter and use only letters, "
@@ -53,33 +55,37 @@ def encode(layer: Layer, name: str) -> bytes:
 
 
 def _parse(data: bytes) -> Record:
-    open_elements: list[list[tuple[str, Value]]] = [[]]  # each one's children so far
+    """Returns a record whose only field is the outermost element. Attributes are ignored."""
+    open_elements: list[list[tuple[str, Value]]] = [[]]  # The children so far of each open element.
     text: list[str] = []
 
-    def start(tag: str, attributes: dict[str, str]) -> None:
+    def start_element(tag: str, attributes: dict[str, str]) -> None:
         if len(open_elements) > MAX_DEPTH:
-            raise ValueError(TOO_DEEP)
+            raise ValueError(TOO_DEEP_MESSAGE)
         open_elements.append([])
         text.clear()
 
-    def end(tag: str) -> None:
+    def end_element(tag: str) -> None:
         children = open_elements.pop()
         open_elements[-1].append((tag, tuple(children) or "".join(text).strip()))
 
     parser = expat.ParserCreate()
     parser.buffer_text = True
-    parser.StartElementHandler = start
-    parser.EndElementHandler = end
+    parser.StartElementHandler = start_element
+    parser.EndElementHandler = end_element
     parser.CharacterDataHandler = text.append
     parser.StartDoctypeDeclHandler = _check_doctype
     try:
         parser.Parse(data, True)
-    except (expat.ExpatError, LookupError) as error:  # LookupError: an unknown declared encoding
+    except (expat.ExpatError, LookupError) as error:  # An unknown encoding is a LookupError.
         raise ValueError(f"the XML is truncated, damaged or has trailing bytes: {error}") from None
     return Record(tuple(open_elements[0]))
 
 
-def _replace_entries(data: bytes, path: list[str], indices: Indices, values: Vector) -> bytes:
+def _replace_entries(
+    data: bytes, path: list[str], indices: IndexArray, values: FloatArray
+) -> bytes:
+    """Implements `TextArchive.replace_entries` for the file `data`."""
     spans = _find_spans(data, path)
     edited = bytearray()
     position = 0
@@ -94,8 +100,11 @@ def _replace_entries(data: bytes, path: list[str], indices: Indices, values: Vec
     return bytes(edited)
 
 
-def _find_spans(data: bytes, path: list[str]) -> Indices:
-    """The (start, end) byte offsets of the content of each element at `path` below the root."""
+def _find_spans(data: bytes, path: list[str]) -> IndexArray:
+    """Returns the (start, end) byte offsets of the content of each element at `path`.
+
+    `path` starts below the two outermost elements, which are <cereal> and the root object.
+    """
     open_tags: list[str] = []
     offsets = array("q")
 
@@ -122,7 +131,7 @@ def _find_spans(data: bytes, path: list[str]) -> Indices:
 
 
 def _check_doctype(name: str, system: str | None, public: str | None, has_subset: int) -> None:
-    # Entities can expand without bound. Boost always writes a DOCTYPE, but it declares nothing.
+    # A DOCTYPE can declare entities that expand without bound. Only Boost's empty one is accepted.
     if name != _BOOST_ROOT or system or public or has_subset:
         raise ValueError("the XML has a DOCTYPE that mlpack does not write; remove it")
 
@@ -134,7 +143,7 @@ def _is_element_name(name: str) -> bool:
     return False
 
 
-def _format_matrix(values: Vector) -> str:
+def _format_matrix(values: FloatArray) -> str:
     entries = "".join(f"\t\t\t<elem>{value:.17g}</elem>\n" for value in values.tolist())
     return f"""
 \t\t\t<n_rows>{values.size}</n_rows>

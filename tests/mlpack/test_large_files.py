@@ -1,20 +1,19 @@
 """A large file that is not mlpack's is refused from its extension or its header."""
 
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
+from mlpack_samples import ARCHIVES
 
 from jax_layernorm import mlpack
 from jax_layernorm.mlpack._archive import HEADER_SIZE
 
-ARCHIVES = Path(__file__).parents[1] / "data" / "archives"
 FILE_SIZE = 64 * HEADER_SIZE
 PARAMS = {"scale": [1.0], "bias": [0.0]}
 
 
-def update_into(path):
+def update_destination(path):
     source = ARCHIVES / f"v47_ffn{path.suffix.replace('safetensors', 'bin')}"
     mlpack.update_network(source, path, [layer.params for layer in mlpack.load_network(source)])
 
@@ -25,8 +24,8 @@ def update_into(path):
         mlpack.load,
         mlpack.load_network,
         pytest.param(lambda path: mlpack.save(path, PARAMS), id="save"),
-        pytest.param(lambda path: mlpack.update_network(path, path, []), id="update_from"),
-        update_into,
+        pytest.param(lambda path: mlpack.update_network(path, path, []), id="update_source"),
+        update_destination,
     ],
 )
 @pytest.mark.parametrize(

@@ -13,11 +13,10 @@ from xml.etree import ElementTree
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from mlpack_samples import ARCHIVES, NETWORKS
 
 from jax_layernorm import mlpack
 
-ARCHIVES = Path(__file__).parents[1] / "data" / "archives"
-NETWORKS = sorted(p.name for p in ARCHIVES.glob("v4*") if p.with_suffix(".expected.json").exists())
 SINGLE_PRECISION = [sample for sample in NETWORKS if "float" in sample]
 every_format = pytest.mark.parametrize("sample", ["v47_ffn.bin", "v47_ffn.json", "v47_ffn.xml"])
 
@@ -36,19 +35,19 @@ def load_params(path):
     return [layer.params for layer in mlpack.load_network(path)]
 
 
-def make_params(path, seed=0):
-    """Random weights for the network at `path`, which float32 represents exactly."""
+def draw_params(path, seed=0):
+    """Returns random weights for the network at `path`, which float32 represents exactly."""
     rng = np.random.default_rng(seed)
     sizes = [params["scale"].size for params in load_params(path)]
     return [mlpack.from_weights(rng.standard_normal(2 * size, np.float32)) for size in sizes]
 
 
-def flatten(layer_params):
+def flatten_params(layer_params):
     return np.concatenate([mlpack.to_weights(params) for params in layer_params])
 
 
 def assert_holds(path, layer_params):
-    assert flatten(load_params(path)).tobytes() == flatten(layer_params).tobytes()
+    assert flatten_params(load_params(path)).tobytes() == flatten_params(layer_params).tobytes()
 
 
 def assert_refused(source, destination, layer_params, message, error_type=ValueError):
@@ -60,7 +59,7 @@ def assert_refused(source, destination, layer_params, message, error_type=ValueE
 
 @pytest.mark.parametrize("sample", NETWORKS)
 def test_only_the_layer_norm_weights_change(source, destination):
-    layer_params = make_params(source)
+    layer_params = draw_params(source)
     mlpack.update_network(source, destination, layer_params)
     assert_holds(destination, layer_params)
     original = (ARCHIVES / source.name).read_bytes()
@@ -71,7 +70,7 @@ def test_only_the_layer_norm_weights_change(source, destination):
     else:
         line_pairs = zip(original.split(b"\n"), destination.read_bytes().split(b"\n"), strict=True)
         changed = [(old, new) for old, new in line_pairs if old != new]
-        assert len(changed) == flatten(layer_params).size
+        assert len(changed) == flatten_params(layer_params).size
         for old, new in changed:
             assert re.sub(rb"-?\d[\d.e+-]*", b"", old) == re.sub(rb"-?\d[\d.e+-]*", b"", new)
 
@@ -86,7 +85,7 @@ def test_the_original_weights_reproduce_the_file(source, destination):
 def test_the_weights_are_at_the_offsets_that_mlpack_reported(source, destination):
     recorded = json.loads((ARCHIVES / "v47_ffn.expected.json").read_bytes())
     expected = np.array(recorded["parameters"])
-    layer_params = make_params(source)
+    layer_params = draw_params(source)
     for norm, params in zip(recorded["layer_norms"], layer_params, strict=True):
         expected[norm["offset"] :][: 2 * norm["size"]] = [*params["scale"], *params["bias"]]
     mlpack.update_network(source, destination, layer_params)
@@ -111,15 +110,15 @@ def test_any_bit_pattern_round_trips(source, seed):
     layer_params[0]["bias"] = rng.permutation([np.nan, np.inf, -np.inf, -0.0, 5e-324, 1e22])
     mlpack.update_network(source, source, layer_params)
     assert_holds(source, layer_params)
-    mlpack.update_network(source, source, make_params(source))
-    assert_holds(source, make_params(source))
+    mlpack.update_network(source, source, draw_params(source))
+    assert_holds(source, draw_params(source))
 
 
 @every_format
 def test_jax_arrays_from_a_generator(source):
     layer_params = [
         {name: jnp.asarray(value, jnp.bfloat16) for name, value in params.items()}
-        for params in make_params(source)
+        for params in draw_params(source)
     ]
     mlpack.update_network(str(source), str(source), iter(layer_params))
     assert_holds(source, layer_params)
@@ -162,7 +161,7 @@ def encode_as(encoding):
     ],
 )
 def test_a_resaved_file_gives_the_resaved_result(source, destination, edit):
-    layer_params = make_params(source)
+    layer_params = draw_params(source)
     mlpack.update_network(source, destination, layer_params)
     expected = edit(destination.read_bytes())
     source.write_bytes(edit(source.read_bytes()))
@@ -188,7 +187,7 @@ def test_other_spellings_of_the_same_content(source, pattern, replacement):
     data, match_count = re.subn(pattern, replacement, source.read_bytes())
     assert match_count
     source.write_bytes(data)
-    layer_params = make_params(source)
+    layer_params = draw_params(source)
     mlpack.update_network(source, source, layer_params)
     assert_holds(source, layer_params)
 
@@ -216,12 +215,12 @@ def test_a_network_without_layer_norms_is_copied(source, destination):
 )
 def test_bad_layer_params_change_nothing(source, destination, edit, cause):
     for path in (source, destination):
-        assert_refused(source, path, edit(make_params(source)), f"{source.name}: .*{cause}")
+        assert_refused(source, path, edit(draw_params(source)), f"{source.name}: .*{cause}")
 
 
 @pytest.mark.parametrize("sample", ["v47_ffn.bin"])
 def test_the_extensions_must_match(source):
-    layer_params = make_params(source)
+    layer_params = draw_params(source)
     assert_refused(source, source.with_name("a.json"), layer_params, r"a\.json: .*source, '\.bin'")
     assert_refused(source, source.with_name("a"), layer_params, "a: unknown extension ''")
     mlpack.update_network(source, source.with_name("a.BIN"), layer_params)
@@ -244,8 +243,8 @@ def test_an_unsupported_source_is_named(source, destination, cause):
 def test_an_empty_file_or_an_earlier_result_is_replaced(source, destination):
     destination.touch()
     for seed in range(2):
-        mlpack.update_network(source, destination, make_params(source, seed))
-        assert_holds(destination, make_params(source, seed))
+        mlpack.update_network(source, destination, draw_params(source, seed))
+        assert_holds(destination, draw_params(source, seed))
 
 
 @every_format
@@ -256,7 +255,7 @@ def test_an_empty_file_or_an_earlier_result_is_replaced(source, destination):
 def test_an_unrelated_destination_is_not_replaced(source, destination, stem, cause):
     shutil.copy(ARCHIVES / f"{stem}{source.suffix}", destination)
     message = f"{destination.name}: refusing to replace .*{cause}"
-    assert_refused(source, destination, make_params(source), message)
+    assert_refused(source, destination, draw_params(source), message)
 
 
 @pytest.mark.parametrize(
@@ -272,24 +271,24 @@ def test_an_unrelated_destination_is_not_replaced(source, destination, stem, cau
 )
 def test_a_retrained_or_reconfigured_copy_is_not_replaced(source, destination, old, new):
     destination.write_bytes(source.read_bytes().replace(old, new))
-    assert_refused(source, destination, make_params(source), "differ in more than their LayerNorm")
+    assert_refused(source, destination, draw_params(source), "differ in more than their LayerNorm")
 
 
 @every_format
-def test_a_full_disk_leaves_the_source_whole(source, monkeypatch):
+def test_a_full_disk_leaves_the_source_unchanged(source, monkeypatch):
     def raise_no_space(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", raise_no_space)
-    assert_refused(source, source, make_params(source), f"No space.*{source.name}", OSError)
+    assert_refused(source, source, draw_params(source), f"No space.*{source.name}", OSError)
 
 
 @pytest.mark.parametrize("sample", ["v47_ffn.bin"])
 def test_a_link_to_the_source_updates_the_source(source, destination):
     destination.symlink_to(source.name)
-    mlpack.update_network(source, destination, make_params(source))
+    mlpack.update_network(source, destination, draw_params(source))
     assert destination.is_symlink()
-    assert_holds(source, make_params(source))
+    assert_holds(source, draw_params(source))
 
 
 @pytest.mark.parametrize(
@@ -302,7 +301,7 @@ def test_memory_is_proportional_to_the_file(source, entry):
     text = re.sub(r'(?<=n_rows": ")48|(?<=<n_rows>)48', str(2 * size), text)
     extra_entries = entry.format(np.pi) * (2 * size - 48)
     source.write_text(re.sub('(?="elem"|<elem>)', extra_entries, text, count=1))
-    layer_params = make_params(source)
+    layer_params = draw_params(source)
     tracemalloc.start()
     try:
         mlpack.update_network(source, source, layer_params)

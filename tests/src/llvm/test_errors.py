@@ -40,9 +40,20 @@ def create_failing_mock(error_type):
         (ir.IRBuilder, "bitcast", REMOVED, "AttributeError.*bitcast"),
         (ir.IRBuilder, "load", lambda self, pointer: None, "TypeError.*keyword argument"),
         (ir, "ArrayType", REMOVED, "AttributeError.*ArrayType"),
-        (ir.types, "Type", None, "TypeError"),
+        (ir, "ArrayType", ir.FunctionType, "TypeError.*not iterable"),
     ],
-    ids=lambda value: value.partition(":")[0] if isinstance(value, str) else "",
+    ids=[
+        "detection_raises",
+        "function_is_removed",
+        "method_is_changed",
+        "linker_raises",
+        "ir_is_rejected",
+        "builder_raises",
+        "builder_method_is_removed",
+        "builder_method_is_changed",
+        "type_is_removed",
+        "type_raises",
+    ],
 )
 def test_a_failure_of_llvmlite_falls_back(owner, name, replacement, cause, monkeypatch):
     if replacement is REMOVED:
