@@ -1,4 +1,7 @@
-"""A pytest plugin for .ci/arm. qemu shows its guest the host's /proc/cpuinfo, which LLVM reads."""
+"""A pytest plugin for .ci/arm, which makes LLVM report the processor in EMULATED_PROCESSOR.
+
+LLVM detects an Arm processor from /proc/cpuinfo, and under qemu-user that file describes the host.
+"""
 
 import os
 

@@ -27,7 +27,7 @@ _AVX2 = "sse2 avx avx2 fma f16c"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
 TARGETS = {
     "neon": (_ARM, "neoverse-n1", "neon"),
-    "sve": (_ARM, "neoverse-v1", "neon sve bf16"),
+    "sve": (_ARM, "neoverse-v1", "neon sve"),
     "avx2": (_X86, "haswell", _AVX2),
     "avx512": (_X86, "skylake-avx512", _AVX512),
     "avx512bf16": (_X86, "znver5", f"{_AVX512} avx512bf16"),

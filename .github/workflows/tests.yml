@@ -29,14 +29,14 @@ jobs:
       PYTHONUTF8: "1"
     steps:
       - run: git config --global core.autocrlf false
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version-file: .python-version
           cache: pip
       - run: python -m pip install -e ".[test]"
       - run: python -m jax_layernorm
-      - run: python -m pytest -n auto -rs
+      - run: python -m pytest --full -n auto -rs
 
   gpu-container-versions:
     name: Python 3.12, JAX 0.11.2, from PYTHONPATH
@@ -45,22 +45,22 @@ jobs:
     env:
       PYTHONPATH: .
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: >-
           python -m pip install jax==0.11.2 flax llvmlite absl-py pytest pytest-timeout pytest-xdist
           optax cloudpickle orbax-checkpoint
-      - run: python -m pytest -n auto tests/src/backends/mosaic_gpu tests/test_nnx.py
+      - run: python -m pytest --full -n auto tests/src/backends/mosaic_gpu tests/test_nnx.py
       - run: .ci/gpu "$RUNNER_TEMP/rehearsal"
 
   lint:
     runs-on: ubuntu-24.04
     timeout-minutes: 20
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version-file: .python-version
           cache: pip

@@ -41,7 +41,7 @@ def encode(vector: Vector, dtype: np.dtype) -> ir.Value:
     if dtype in FLOAT_TYPES:
         return vector.astype(dtype).ir
     floats = vector.astype(FLOAT32).ir
-    if dtype == BFLOAT16 and not (host.has_feature("avx512bf16") or host.has_feature("bf16")):
+    if dtype == BFLOAT16 and not host.has_feature("avx512bf16"):
         return bfloat16.round_floats(floats)
     narrow_type = ir.HalfType() if dtype == FLOAT16 else _BFloatType()
     narrowed = get_builder().fptrunc(floats, ir.VectorType(narrow_type, vector.lanes))
