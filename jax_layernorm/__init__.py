@@ -17,6 +17,8 @@ from jax_layernorm.functional import (
 __version__ = "0.3.0"
 
 __all__ = [
+    "GroupNorm",
+    "InstanceNorm",
     "LayerNorm",
     "RMSNorm",
     "add_layer_norm",
@@ -34,14 +36,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from jax_layernorm import linen, mlpack, nnx
-    from jax_layernorm.linen import LayerNorm, RMSNorm
-else:  # a type checker that saw __getattr__ would accept any misspelt name
+    from jax_layernorm.linen import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+else:  # A type checker that saw `__getattr__` would accept any misspelt name.
 
     def __getattr__(name: str) -> object:
-        # Loaded on first use, since Flax is slow to import.
+        """Imports these names on first use, because Flax is slow to import."""
         if name in ("linen", "mlpack", "nnx"):
             return importlib.import_module(f"{__name__}.{name}")
-        if name in ("LayerNorm", "RMSNorm"):
+        if name in ("GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm"):
             return getattr(__getattr__("linen"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -1,4 +1,4 @@
-"""What all four Flax modules share: `residual`, `activation`, and surviving a copy."""
+"""What all our Flax modules share: `residual`, `activation`, copying and pickling."""
 
 import copy
 import doctest
@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx
-from flax_options import COMMON, MASK, NORMS, SHAPE
+from flax_options import COMMON_OPTIONS, MASK, NORMS, SHAPE
 from reference import assert_trees_close, count_kernel_calls, draw_normal
 
 import jax_layernorm as ln
@@ -20,16 +20,18 @@ pytestmark = pytest.mark.usefixtures("unoptimized")
 
 X, RESIDUAL = draw_normal((2, *SHAPE))
 KEY = jax.random.key(0)
-MODULES = [ln.LayerNorm, ln.RMSNorm, ln.nnx.LayerNorm, ln.nnx.RMSNorm]
-each_module = pytest.mark.parametrize("cls", MODULES, ids=lambda c: f"{c.__module__}.{c.__name__}")
+MODULES = [getattr(library, norm) for library in (ln.linen, ln.nnx) for norm in NORMS]
+parametrize_modules = pytest.mark.parametrize(
+    "cls", MODULES, ids=lambda c: f"{c.__module__}.{c.__name__}"
+)
 
 
 def build_module(cls, **options):
-    """A module with random parameters, bound to them if it is linen's."""
-    options = COMMON[cls.__name__] | options
+    """Returns a module with random parameters, as a function of x."""
+    options = COMMON_OPTIONS[cls.__name__] | options
     if issubclass(cls, nnx.Module):
         return cls(SHAPE[-1], rngs=nnx.Rngs(0), **options)
-    variables = cls(**COMMON[cls.__name__]).init(KEY, X)
+    variables = cls(**COMMON_OPTIONS[cls.__name__]).init(KEY, X)
     return partial(cls(**options).apply, variables)
 
 
@@ -50,7 +52,7 @@ def jit_step(add_and_normalize, module, **keywords):
     return jax.jit(partial(run_step, partial(add_and_normalize, module, **keywords)))
 
 
-@each_module
+@parametrize_modules
 def test_residual_is_one_kernel_call_each_way(cls, cpu):
     module = build_module(cls)
     fused = jit_step(add_in_module, module)
@@ -77,7 +79,7 @@ def test_residual_with_axis_name(cls, dtype):
     assert_trees_close(actual, (jax.vmap(module, axis_name="i")(x + residual), x + residual))
 
 
-@each_module
+@parametrize_modules
 def test_residual_has_the_types_of_the_unfused_call(cls):
     module = build_module(cls)
     for dtypes in [("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("int32", "float16")]:
@@ -94,21 +96,23 @@ def test_a_residual_wider_than_x_and_the_parameters_sets_the_output_dtype():
 
 @pytest.mark.parametrize("norm", NORMS)
 def test_a_custom_promote_dtype_is_applied_to_the_sum(norm):
-    def shift(arrays, dtype):
+    def shift_operands(arrays, dtype):
         return [2 * array + 1 for array in arrays]
 
-    ours, theirs = (build_module(getattr(m, norm), promote_dtype=shift) for m in (ln.nnx, nnx))
-    assert_trees_close(ours(X, residual=RESIDUAL), add_then_normalize(theirs, X, RESIDUAL))
+    ours, stock = (
+        build_module(getattr(m, norm), promote_dtype=shift_operands) for m in (ln.nnx, nnx)
+    )
+    assert_trees_close(ours(X, residual=RESIDUAL), add_then_normalize(stock, X, RESIDUAL))
 
 
-@each_module
+@parametrize_modules
 def test_a_complex_residual_is_left_to_flax(cls):
     module = build_module(cls)
     expected = add_then_normalize(module, X, 1j * RESIDUAL)
     jax.tree.map(np.testing.assert_array_equal, module(X, residual=1j * RESIDUAL), expected)
 
 
-@each_module
+@parametrize_modules
 @pytest.mark.parametrize("residual", [X[0], 1j * X[0]], ids=["real", "complex"])
 def test_a_residual_of_another_shape_is_refused(cls, residual):
     with pytest.raises(ValueError, match=r"residual has shape \(6, 16\) and x \(4, 6, 16\)"):
@@ -116,7 +120,7 @@ def test_a_residual_of_another_shape_is_refused(cls, residual):
 
 
 def get_primitives(module):
-    """Their parameters name a fused activation. An unfused one is an equation of its own."""
+    """Returns the jaxpr's primitives. An unfused activation adds one, and a fused one does not."""
     return [equation.primitive.name for equation in jax.make_jaxpr(module)(X).eqns]
 
 
@@ -124,7 +128,7 @@ def copy_by_pickling(value):
     return cloudpickle.loads(cloudpickle.dumps(value))
 
 
-@each_module
+@parametrize_modules
 @pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.silu])
 @pytest.mark.parametrize("make_copy", [copy.deepcopy, copy_by_pickling])
 def test_a_copy_keeps_its_activation_fused(cls, activation, make_copy):
@@ -148,7 +152,7 @@ def test_a_wrapper_with_relu_s_name_keeps_its_own_derivative():
     assert_trees_close(jax.jvp(module, (X,), (RESIDUAL,))[1], expected)
 
 
-@each_module
+@parametrize_modules
 @pytest.mark.parametrize("activation", [nn.PReLU, nnx.PReLU, nnx.Linear, lambda y: nn.PReLU()])
 def test_an_activation_that_returns_a_module_is_refused(cls, activation):
     with pytest.raises(TypeError, match=r"^activation must be"):

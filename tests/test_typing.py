@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from flax import nnx
+from flax_options import NORMS
 
 import jax_layernorm as ln
 from jax_layernorm._src.backends import dispatch
@@ -70,7 +71,7 @@ def test_the_implementation_type_names_every_back_end():
     assert typing.get_args(validation.BackendName) == dispatch.IMPLEMENTATIONS
 
 
-@pytest.mark.parametrize("norm", ["LayerNorm", "RMSNorm"])
+@pytest.mark.parametrize("norm", NORMS)
 def test_the_nnx_signatures_have_all_of_flax_s_options(norm):
     ours, theirs = (inspect.signature(getattr(m, norm).__init__).parameters for m in (ln.nnx, nnx))
     (options,) = typing.get_args(ours["options"].annotation)
