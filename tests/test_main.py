@@ -7,39 +7,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from processes import run_python
+from processes import SCRIPTS, run_script
 
 import jax_layernorm as ln
 from jax_layernorm import __main__ as command
 from jax_layernorm._src.frontend import flax_support
 from jax_layernorm._src.self_check import sections
 
-SMALL = [sections.Case("LayerNorm", "float32", (8, 64))]
+
+@pytest.fixture
+def replace_worker(monkeypatch):
+    """Returns a function that makes each section run a script in place of the real worker."""
+
+    def replace(script_name, *arguments):
+        worker = [sys.executable, "-u", SCRIPTS / script_name, *arguments]
+        monkeypatch.setattr(command, "WORKER", worker)
+
+    return replace
 
 
 @pytest.fixture
-def worker(monkeypatch):
-    """Has each section run a script in place of the real one."""
-    return lambda script: monkeypatch.setattr(command, "WORKER", [sys.executable, "-uc", script])
-
-
-@pytest.fixture
-def small(monkeypatch):
-    monkeypatch.setattr(sections, "CASES", SMALL)
+def small_untimed_case(monkeypatch):
+    monkeypatch.setattr(sections, "CASES", [sections.Case("LayerNorm", "float32", (8, 64))])
     monkeypatch.setattr(
         sections, "time_interleaved", lambda calls, round_count: dict.fromkeys(calls, 1.0)
     )
 
 
-def test_the_report(worker, monkeypatch, capfd):
+@pytest.mark.slow
+def test_the_report(replace_worker, monkeypatch, capfd):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    worker(f"""
-import sys
-from jax_layernorm import __main__
-from jax_layernorm._src.self_check import sections
-from jax_layernorm._src.self_check.sections import Case
-sections.CASES = {SMALL}
-sys.exit(__main__.main(["--worker", sys.argv[1]]))""")
+    replace_worker("self_check_small_worker.py")
     assert command.main(["llvm", "default"]) == 0
     printed = capfd.readouterr().out
     assert printed.startswith(f"jax_layernorm {ln.__version__}")
@@ -49,25 +47,22 @@ sys.exit(__main__.main(["--worker", sys.argv[1]]))""")
     assert "backward float32[8, 64] on " in printed
 
 
+@pytest.mark.slow
 def test_the_command_itself_starts_no_back_end():
-    script = """
-        import runpy, jax
-        jax.config.update("jax_platforms", "absent")  # the worker still has JAX_PLATFORMS=cpu
-        runpy.run_module("jax_layernorm", run_name="__main__")
-    """
-    assert "mosaic_gpu: JAX sees no GPU" in run_python(script, "mosaic_gpu")
+    printed = run_script("self_check_without_platform.py", "mosaic_gpu")
+    assert "mosaic_gpu: JAX sees no GPU" in printed
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (f"sys.exit({command.WRONG_VALUES})", "llvm gave wrong values"),
-        ("os._exit(139)", "llvm crashed with exit status 139"),
-        ("time.sleep(600)", "llvm hung"),
+        (str(command.WRONG_VALUES), "llvm gave wrong values"),
+        ("139", "llvm crashed with exit status 139"),
+        ("hang", "llvm hung"),
     ],
 )
-def test_a_fault_stays_in_its_section(fault, message, worker, capfd):
-    worker(f"import os, sys, time\nprint('row', sys.argv[1])\nif 'llvm' in sys.argv: {fault}")
+def test_a_fault_stays_in_its_section(fault, message, replace_worker, capfd):
+    replace_worker("self_check_faulty_worker.py", fault)
     assert command.main(["--timeout", "3"]) == 1
     printed = capfd.readouterr().out
     assert re.findall(r"row (\w+)", printed) == list(command.SECTIONS)
@@ -76,7 +71,7 @@ def test_a_fault_stays_in_its_section(fault, message, worker, capfd):
 
 
 @pytest.mark.parametrize(
-    "spoil",
+    "corrupt",
     [
         lambda y, x: y.at[3, 5].add(1e-3),
         lambda y, x: y + (y - jax.lax.stop_gradient(y)) / 100,
@@ -84,10 +79,10 @@ def test_a_fault_stays_in_its_section(fault, message, worker, capfd):
     ],
     ids=["one value", "gradients only", "hard input only"],
 )
-def test_a_wrong_value_is_found(spoil, small, monkeypatch, capfd):
+def test_a_wrong_value_is_found(corrupt, small_untimed_case, monkeypatch, capfd):
     normalize = flax_support.normalize
     monkeypatch.setattr(
-        flax_support, "normalize", lambda m, i, *rest: spoil(normalize(m, i, *rest), i.x)
+        flax_support, "normalize", lambda m, i, *rest: corrupt(normalize(m, i, *rest), i.x)
     )
     assert command.main(["--worker", "xla"]) == command.WRONG_VALUES
     assert "WRONG" in capfd.readouterr().out
@@ -106,7 +101,7 @@ def test_a_refusal_is_a_row_and_no_fault(capfd):
 
 
 @pytest.mark.parametrize("arguments", [["cuda"], ["--timeout", "0"]])
-def test_mistakes(arguments, capfd):
+def test_invalid_arguments_are_refused(arguments, capfd):
     with pytest.raises(SystemExit, match="2"):
         command.main(arguments)
     assert "sections are xla, llvm" in capfd.readouterr().err

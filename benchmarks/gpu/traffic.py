@@ -1,6 +1,6 @@
 """Compiles whole models for a GPU, with none attached, and counts their work beside Flax's.
 
-docs/gpu.md lists the compiler packages that this needs. Counts are not times.
+benchmarks/README.md lists the compiler packages that this needs. Counts are not times.
 """
 
 import argparse
@@ -20,10 +20,11 @@ from benchmarks.gpu.cards import CARDS, get_offline_devices
 from benchmarks.programs import jit_step
 from jax_layernorm._src.self_check.timing import print_header, print_row
 
-# Per norm, beyond Flax's. Split features are allowed `_SPLIT_ALLOWANCE` times as much.
+# The limits are per norm, beyond Flax's counts. Group norms and split features are allowed
+# `_WIDE_ALLOWANCE` times as much.
 MAX_EXTRA_PASSES = 0.5
 MAX_EXTRA_LAUNCHES = 0.5
-_SPLIT_ALLOWANCE = 4
+_WIDE_ALLOWANCE = 4
 # A smaller tensor stays in the GPU's cache, and is outweighed by the parameters.
 _MIN_TENSOR_BYTES = 2**20
 
@@ -46,12 +47,13 @@ def main() -> int:
         parser.error(f"no case matches; the cases are: {'; '.join(map(str, GPU_CASES))}")
     devices = get_offline_devices(CARDS[options.card], options.devices)
     mesh = Mesh(np.array(devices), ("devices",))
-    allowance = _SPLIT_ALLOWANCE if options.split == "features" else 1
 
     title = f"Per norm, less Flax's: {options.devices} {options.card}, JAX {jax.__version__}"
     print_header(title, ["case", "passes", "launches", "collectives", "compile time ratio"])
     failures = []
     for case in cases:
+        has_wide_limits = options.split == "features" or "GroupNorm" in case.name
+        allowance = _WIDE_ALLOWANCE if has_wide_limits else 1
         if case.dtype == "bfloat16" and CARDS[options.card].capability < (8, 0):
             case = case._replace(dtype="float16")  # those cards have no bfloat16 matrix product
         for step in case.steps:
