@@ -53,12 +53,14 @@ def implementation(request, monkeypatch):
     if name != "xla":
         request.getfixturevalue("gpu_kernels" if name == "mosaic_gpu" else "cpu")
     if name.startswith("xla_for_"):
-        monkeypatch.setitem(dispatch.BACKENDS, name, register_form(name.removeprefix("xla_for_")))
+        monkeypatch.setitem(
+            dispatch.BACKENDS, name, create_registration(name.removeprefix("xla_for_"))
+        )
         monkeypatch.setattr(validation, "IMPLEMENTATIONS", tuple(dispatch.BACKENDS))
     return name
 
 
-def register_form(platform):
+def create_registration(platform):
     """A back end that runs the XLA path on the CPU, in the form that it takes on `platform`."""
 
     def create_backend(target, config):
@@ -75,7 +77,7 @@ def gpu_kernels(request):
             if request.node.get_closest_marker("large"):
                 pytest.skip("too big for the GPU interpreter")
             request.getfixturevalue("cpu")
-            stack.enter_context(gpu_interpreter.installed())
+            stack.enter_context(gpu_interpreter.install_backend())
         yield
 
 

@@ -27,7 +27,7 @@ KERNEL = "mosaic_gpu"
 GOLDEN = json.loads((Path(__file__).parents[3] / "data" / "golden.json").read_text())["cases"]
 
 
-def step(layer, dy, *arguments):
+def run_training_step(layer, dy, *arguments):
     y, pullback = jax.vjp(layer, *arguments)
     return y, pullback(dy)
 
@@ -62,16 +62,16 @@ def test_equals_mlpack(case):
     features = len(case["gamma"])
     copies = 8 * math.ceil(8 / features)
 
-    def widened(values):
+    def repeat_features(values):
         return np.tile(values, copies).astype(np.float32)
 
     x = np.array(case["input"])
     x -= x[:, :1]  # changes no result, and lets float32 hold the differences
-    operands = map(widened, (x, case["gamma"], case["beta"], case["gy"]))
+    operands = map(repeat_features, (x, case["gamma"], case["beta"], case["gy"]))
     ours = run_vjp(*operands, epsilon=case["eps"], implementation=KERNEL)
     theirs = case["output"], case["g"], *np.split(np.array(case["gradient"]), 2)
     for actual, expected, tolerance in zip(ours, theirs, (1e-5, 1e-4, 1e-4, 1e-4), strict=True):
-        assert_close(actual, widened(expected), tolerance)
+        assert_close(actual, repeat_features(expected), tolerance)
 
 
 @pytest.mark.parametrize("offset", [1e6, -1e6])
@@ -104,11 +104,11 @@ def test_gradients_per_group(in_axes):
     batched += (np.float32([1e-8, 0.1, 2]),)
     arguments = [a if axis == 0 else a[1] for a, axis in zip(batched, in_axes, strict=True)]
 
-    def member(layer, dy, x, scale, bias, epsilon):
-        return step(partial(layer, epsilon=epsilon), dy, x, scale, bias)
+    def run_member(layer, dy, x, scale, bias, epsilon):
+        return run_training_step(partial(layer, epsilon=epsilon), dy, x, scale, bias)
 
     ours, expected = (
-        jax.jit(jax.vmap(partial(member, layer), (0, *in_axes)))(batched[0][::-1], *arguments)
+        jax.jit(jax.vmap(partial(run_member, layer), (0, *in_axes)))(batched[0][::-1], *arguments)
         for layer in (partial(ln.layer_norm, implementation=KERNEL), apply_formula)
     )
     assert_trees_close(ours, expected)
@@ -126,7 +126,7 @@ def test_gradients_per_group(in_axes):
 )
 @pytest.mark.usefixtures("unoptimized")
 def test_broadcast_parameters_an_offset_and_activations(shape, parameters, activation):
-    def plain(x, scale, bias):
+    def apply_plain_layer(x, scale, bias):
         scale, bias = (jnp.broadcast_to(parameter, shape) for parameter in (scale, bias))
         return (activation or jnp.asarray)(apply_formula(x) * (1 + scale) + bias)
 
@@ -134,13 +134,15 @@ def test_broadcast_parameters_an_offset_and_activations(shape, parameters, activ
     arguments = [
         draw_normal(s, seed=n) for n, s in enumerate((shape, shape, parameters, parameters))
     ]
-    assert_trees_close(*(jax.jit(partial(step, f))(*arguments) for f in (layer, plain)))
+    assert_trees_close(
+        *(jax.jit(partial(run_training_step, f))(*arguments) for f in (layer, apply_plain_layer))
+    )
 
 
 def test_a_residual():
     x, residual, dy, dtotal = (draw_normal((9, 1000), np.float16, seed) for seed in range(4))
     layer = partial(ln.add_layer_norm, implementation=KERNEL)
-    (y, total), (dx, _) = step(layer, (dy, dtotal), x, residual)
+    (y, total), (dx, _) = run_training_step(layer, (dy, dtotal), x, residual)
     np.testing.assert_array_equal(total, x + residual)
     expected_y, expected_dx, *_ = mlpack(total, np.ones(1000), np.zeros(1000), dy)
     assert_close(y, expected_y)

@@ -13,6 +13,6 @@ def test_the_interpreter_fails_on_a_race(cpu):
 
     x = jnp.ones(128)
     kernel = plgpu.kernel(both_blocks_write, out_type=jax.typeof(x), grid=(2,), grid_names=("i",))
-    run, _ = gpu_interpreter.interpreted(kernel, x)
+    run, _ = gpu_interpreter.compile_interpreted(kernel, x)
     with pytest.raises((AssertionError, RuntimeError), match="RACE DETECTED"):
         run(x)
