@@ -23,7 +23,7 @@ from jax.sharding import Mesh
 
 from benchmarks.cases import Case, get_kernel_cases
 from benchmarks.contenders import CONTENDERS
-from benchmarks.gpu.cards import CARDS, GpuSpec, get_offline_devices
+from benchmarks.gpu.cards import CARDS, CompileTarget, get_offline_devices
 from benchmarks.programs import jit_step
 from jax_layernorm._src.self_check.timing import print_header, print_row
 
@@ -85,7 +85,7 @@ def main(widths: tuple[int, ...] = WIDTHS) -> None:
         sys.exit(f"Faults in: {', '.join(faults)}")
 
 
-def _report_card(card: GpuSpec, widths: tuple[int, ...]) -> list[str]:
+def _report_card(card: CompileTarget, widths: tuple[int, ...]) -> list[str]:
     mesh = Mesh(get_offline_devices(card), "devices")
     columns = ["case", *(field.replace("_", " ") for field in Kernel._fields), "passes"]
     print_header(f"{card.name}, JAX {jax.__version__}", columns)
@@ -96,7 +96,7 @@ def _report_card(card: GpuSpec, widths: tuple[int, ...]) -> list[str]:
         ]
 
 
-def _report_case(case: Case, card: GpuSpec, mesh: Mesh) -> Iterator[str]:
+def _report_case(case: Case, card: CompileTarget, mesh: Mesh) -> Iterator[str]:
     """Prints the two kernels' rows, and yields the names of those at fault."""
     with (
         tempfile.TemporaryDirectory() as dumps,
