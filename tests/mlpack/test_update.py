@@ -274,6 +274,13 @@ def test_a_retrained_or_reconfigured_copy_is_not_replaced(source, destination, o
     assert_refused(source, destination, draw_params(source), "differ in more than their LayerNorm")
 
 
+@pytest.mark.parametrize("sample", ["v47_ffn.xml"])
+def test_a_copy_with_another_parameter_count_is_not_replaced(source, destination):
+    text = re.sub(r"(?<=<n_rows>)\d+", lambda match: str(int(match[0]) + 1), source.read_text())
+    destination.write_text(text.replace("</parameters>", "<elem>1</elem></parameters>"))
+    assert_refused(source, destination, draw_params(source), "differ in more than their LayerNorm")
+
+
 @every_format
 def test_a_full_disk_leaves_the_source_unchanged(source, monkeypatch):
     def raise_no_space(descriptor):

@@ -59,7 +59,7 @@ def test_the_logger_says_where_a_named_kernel_cannot_be_used(caplog):
 
 @pytest.fixture
 def break_cpu_kernel(monkeypatch):
-    """Returns a function that makes the CPU back end raise the given error."""
+    """Provides a function that makes the CPU back end raise the given error."""
 
     def install(error):
         registration = dispatch.Registration("cpu", Mock(side_effect=error))
@@ -77,6 +77,14 @@ def test_a_missing_compiler_warns_once(break_cpu_kernel):
     assert len(caught) == 1
     with pytest.raises(ValueError, match=r"'llvm' does not support.*no compiler"):
         ln.layer_norm(x, implementation="llvm")
+
+
+def test_each_broken_back_end_gets_its_own_warning(break_cpu_kernel, monkeypatch):
+    break_cpu_kernel(ImportError("no compiler"))
+    monkeypatch.setitem(dispatch.BACKENDS, "mosaic_gpu", dispatch.BACKENDS["llvm"])
+    with pytest.warns(RuntimeWarning) as caught:
+        ln.layer_norm(draw_normal((3, 29)), implementation=("mosaic_gpu", "llvm", "xla"))
+    assert [str(warning.message).split("'")[1] for warning in caught] == ["mosaic_gpu", "llvm"]
 
 
 def test_a_bug_in_a_back_end_raises(break_cpu_kernel):
