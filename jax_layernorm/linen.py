@@ -70,7 +70,7 @@ class _Norm(nn.Module):
         layer = cast(LinenNorm, self)
         if flax_support.needs_flax_fallback(layer, extras, x, residual):
             return flax_support.call_unfused(super().__call__, x, mask, residual)
-        return _apply_norm(layer, extras, x, mask=mask, residual=residual)
+        return _apply_norm(layer, extras, super().__call__, x, mask=mask, residual=residual)
 
 
 class LayerNorm(_Norm, nn.LayerNorm):
@@ -198,22 +198,28 @@ def _intercept_method(
     flax_support.log_acceleration(layer.path, layer, skip_reason)
     if skip_reason:
         return method(*args, **kwargs)
-    return _apply_norm(layer, extras, *args, **kwargs)
+    return _apply_norm(layer, extras, method, *args, **kwargs)
 
 
 def _apply_norm(
     layer: LinenNorm,
     extras: ExtraOptions,
+    call_flax: Callable[..., object],
     /,
     x: ArrayLike,
     *,
     mask: ArrayLike | None = None,
     residual: ArrayLike | None = None,
 ) -> ModuleResult:
-    """Declares the parameters of `layer` as Flax does, and computes its result on our layer."""
+    """Declares the parameters of `layer` as Flax does, and computes its result on our layer.
+
+    `call_flax` is Flax's own `__call__`, bound to `layer`.
+    """
     x = validation.convert_to_array("x", x)
     residual = validation.convert_to_array("residual", residual)
     axes = _get_axes(layer, x)
+    if isinstance(layer, nn.InstanceNorm) and 0 in axes.feature_axes:
+        call_flax(x)  # This raises Flax's error about the batch axis.
     feature_shape = axes.get_feature_shape(x)
     center = not isinstance(layer, nn.RMSNorm)
     scale = None

@@ -360,7 +360,10 @@ def _apply_norm(
 
 def _get_axes(layer: NnxNorm, x: AnyArray) -> NormAxes:
     if isinstance(layer, nnx.InstanceNorm):
-        return flax_support.get_instance_norm_axes(x, layer.feature_axes)
+        axes = flax_support.get_instance_norm_axes(x, layer.feature_axes)
+        if 0 in axes.feature_axes:
+            nnx.InstanceNorm.__call__(layer, x)  # This raises Flax's error about the batch axis.
+        return axes
     if isinstance(layer, nnx.GroupNorm):
         return flax_support.get_group_norm_axes(x, layer.reduction_axes, layer.num_groups)
     return flax_support.get_layer_norm_axes(x, layer.reduction_axes, layer.feature_axes)

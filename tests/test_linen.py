@@ -402,7 +402,7 @@ def test_accelerate_logs_what_it_swaps_and_leaves(caplog):
         (lambda: ln.GroupNorm(None).init(KEY, X), ValueError, "either num_groups or group_size"),
         (lambda: ln.GroupNorm(None, 5).init(KEY, X), ValueError, r"group_size=5.*\(4, 6, 16\)"),
         (lambda: ln.GroupNorm(4, reduction_axes=1).init(KEY, X), ValueError, "the last axis"),
-        (lambda: ln.InstanceNorm(feature_axes=-3).init(KEY, X), ValueError, "is the batch"),
+        (lambda: ln.InstanceNorm(feature_axes=-3).init(KEY, X), ValueError, "batch axis"),
         (lambda: ln.RMSNorm(activation="silu"), TypeError, "jax.nn.silu"),
         (lambda: ln.RMSNorm(scale_offset=True), TypeError, "scale_offset"),
     ],

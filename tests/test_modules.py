@@ -74,7 +74,8 @@ def test_residual_with_the_other_options(cls):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_residual_with_axis_name(cls, dtype):
     module = build_module(cls, axis_name="i")
-    x, residual = X.astype(dtype), RESIDUAL.astype(dtype)
+    x = X.astype(dtype)
+    residual = RESIDUAL.astype(dtype)
     actual = jax.vmap(partial(add_in_module, module), axis_name="i")(x, residual)
     assert_trees_close(actual, (jax.vmap(module, axis_name="i")(x + residual), x + residual))
 

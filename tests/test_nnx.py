@@ -250,6 +250,7 @@ def test_the_linen_context_leaves_nnx_norms_alone(cpu):
         (lambda: build_module(ln.nnx.LayerNorm, implementation="fast"), ValueError, "'llvm'"),
         (lambda: ln.nnx.GroupNorm(16, rngs=nnx.Rngs(0)), ValueError, "32.*16"),
         (lambda: ln.nnx.GroupNorm(8, 4, rngs=nnx.Rngs(0))(X), ValueError, r"\(8,\).*\(16,\)"),
+        (lambda: build_module(ln.nnx.InstanceNorm, feature_axes=0)(X), ValueError, "batch axis"),
         (lambda: ln.nnx.accelerate(), TypeError, r"model = ln.nnx.accelerate\(model\)"),
         (lambda: ln.nnx.accelerate("xla"), TypeError, r"model = ln.nnx.accelerate\(model\)"),
         (lambda: ln.nnx.accelerate(ln.RMSNorm()), TypeError, r"with ln.linen.accelerate\(\):"),

@@ -78,11 +78,6 @@ def get_layer_norm_axes(x: AnyArray, reduction_axes: Axes, feature_axes: Axes) -
 def get_instance_norm_axes(x: AnyArray, feature_axes: Axes) -> NormAxes:
     """Returns the axes of an InstanceNorm, which normalises all but the batch and the features."""
     channel_axes = canonicalize_axes("feature_axes", feature_axes, x)
-    if 0 in channel_axes:
-        raise ValueError(
-            f"feature_axes={feature_axes} includes axis 0 of x, which is the batch; x has shape "
-            f"{x.shape}."
-        )
     return NormAxes(tuple(a for a in range(1, x.ndim) if a not in channel_axes), channel_axes)
 
 

@@ -1,4 +1,4 @@
-"""What the functions accept, and what they say about mistakes."""
+"""What the functions accept, and the errors that they raise."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx
-from processes import run_python
+from processes import run_script
 from reference import apply_formula, assert_trees_close, draw_normal
 
 import jax_layernorm as ln
@@ -18,11 +18,11 @@ pytestmark = pytest.mark.usefixtures("unoptimized")
 X = draw_normal((4, 6))
 
 
-def norm(*arguments, **options):
+def defer_layer_norm(*arguments, **options):
     return lambda: ln.layer_norm(*arguments, **options)
 
 
-MISTAKES = [
+INVALID_CALLS = [
     (lambda: ln.init(0), ValueError, "size must be a positive int.*got 0"),
     (lambda: ln.init(()), ValueError, "size must be a positive"),
     (lambda: ln.init(2.5), TypeError, "size must be an int.*2.5"),
@@ -37,46 +37,70 @@ MISTAKES = [
     (lambda: ln.apply({"params": ln.init(6)}, X), ValueError, "under 'params'"),
     (lambda: ln.apply(X, ln.init(6)), TypeError, r"apply\(params, x\)"),
     (lambda: ln.apply(ln.init(6), X, eps=0.1), TypeError, "eps"),
-    (norm(X, X[0], axis=0), ValueError, r"needs \(4,\) for axis=0.*reshape it to \(1, 6\)"),
+    (
+        defer_layer_norm(X, X[0], axis=0),
+        ValueError,
+        r"needs \(4,\) for axis=0.*reshape it to \(1, 6\)",
+    ),
     (lambda: ln.rms_norm(X, center=True), TypeError, "center"),
-    (norm(X, None, X[:2]), ValueError, r"bias has shape \(2, 6\).*\(4, 6\)"),
-    (norm(X, axis=2), ValueError, "axis=2 is out of range.*-2 to 1"),
-    (norm(X, axis=(1, -1)), ValueError, "twice"),
-    (norm(X, axis=()), ValueError, "at least one axis"),
-    (norm(X, axis=None), TypeError, "axis must be an int"),
+    (defer_layer_norm(X, None, X[:2]), ValueError, r"bias has shape \(2, 6\).*\(4, 6\)"),
+    (defer_layer_norm(X, axis=2), ValueError, "axis=2 is out of range.*-2 to 1"),
+    (defer_layer_norm(X, axis=(1, -1)), ValueError, "twice"),
+    (defer_layer_norm(X, axis=()), ValueError, "at least one axis"),
+    (defer_layer_norm(X, axis=None), TypeError, "axis must be an int"),
     (lambda: jax.jit(ln.layer_norm)(X, axis=0), TypeError, "known before tracing"),
-    (norm(1.0), ValueError, "at least one axis"),
-    (norm(X[:, :0]), ValueError, "no features"),
-    (norm(None), TypeError, "x must be an array"),
-    (norm("text"), TypeError, "x must be an array"),
-    (norm(X * 1j), TypeError, "real numbers; got complex64"),
-    (norm(X, epsilon=-1e-5), ValueError, "epsilon.*-1e-05"),
-    (norm(X, epsilon=np.nan), ValueError, "epsilon.*nan"),
-    (norm(X, epsilon=jnp.array(-1.0)), ValueError, "epsilon.*-1"),
-    (norm(X, epsilon=np.ones(2)), ValueError, "scalar"),
-    (norm(X, epsilon="1e-5"), TypeError, "real number"),
-    (norm(X, epsilon=1e-40), ValueError, "outside float32"),
-    (norm(X, epsilon=np.array(1e-40)), ValueError, "1e-40 is outside float32"),
-    (norm(X, epsilon=np.array(1e40)), ValueError, r"1e\+40 is outside float32"),
-    (norm(X, epsilon=jnp.array(np.inf)), ValueError, "epsilon.*inf"),
-    (norm(X, epsilon=None), TypeError, "real number"),
-    (norm(X, center="no"), TypeError, "True or False"),
-    (norm(X, dtype=jnp.int32), TypeError, "floating type"),
-    (norm(X, mask=np.ones(4)), ValueError, r"mask of shape \(4,\).*\(4, 6\)"),
-    (norm(X, implementation="cuda"), ValueError, "'cuda'.*None, 'xla', 'llvm', 'mosaic_gpu'"),
-    (norm(X, implementation="mosaic_gpu"), ValueError, "runs on cuda.*compiled for cpu"),
+    (defer_layer_norm(1.0), ValueError, "at least one axis"),
+    (defer_layer_norm(X[:, :0]), ValueError, "no features"),
+    (defer_layer_norm(None), TypeError, "x must be an array"),
+    (defer_layer_norm("text"), TypeError, "x must be an array"),
+    (defer_layer_norm(X * 1j), TypeError, "real numbers; got complex64"),
+    (defer_layer_norm(X, epsilon=-1e-5), ValueError, "epsilon.*-1e-05"),
+    (defer_layer_norm(X, epsilon=np.nan), ValueError, "epsilon.*nan"),
+    (defer_layer_norm(X, epsilon=jnp.array(-1.0)), ValueError, "epsilon.*-1"),
+    (defer_layer_norm(X, epsilon=np.ones(2)), ValueError, "scalar"),
+    (defer_layer_norm(X, epsilon="1e-5"), TypeError, "real number"),
+    (defer_layer_norm(X, epsilon=1e-40), ValueError, "outside float32"),
+    (defer_layer_norm(X, epsilon=np.array(1e-40)), ValueError, "1e-40 is outside float32"),
+    (defer_layer_norm(X, epsilon=np.array(1e40)), ValueError, r"1e\+40 is outside float32"),
+    (defer_layer_norm(X, epsilon=jnp.array(np.inf)), ValueError, "epsilon.*inf"),
+    (defer_layer_norm(X, epsilon=None), TypeError, "real number"),
+    (defer_layer_norm(X, center="no"), TypeError, "True or False"),
+    (defer_layer_norm(X, dtype=jnp.int32), TypeError, "floating type"),
+    (defer_layer_norm(X, mask=np.ones(4)), ValueError, r"mask of shape \(4,\).*\(4, 6\)"),
+    (
+        defer_layer_norm(X, implementation="cuda"),
+        ValueError,
+        "'cuda'.*None, 'xla', 'llvm', 'mosaic_gpu'",
+    ),
+    (
+        defer_layer_norm(X, implementation="mosaic_gpu"),
+        ValueError,
+        "runs on cuda.*compiled for cpu",
+    ),
     (lambda: ln.add_layer_norm(X, X[0]), ValueError, r"residual has shape \(6,\)"),
     (lambda: ln.add_layer_norm(X, None), TypeError, "residual must be an array"),
-    (norm(X, np.ones((4, 2))), ValueError, r"scale has shape \(4, 2\).*must broadcast"),
-    (norm(X, np.ones((2, 4, 6))), ValueError, r"scale has shape \(2, 4, 6\).*\(4, 6\)"),
-    (norm(X, scale_offset="1"), TypeError, "scale_offset must be a number"),
-    (norm(X, scale_offset=np.inf), ValueError, "scale_offset must be finite"),
-    (norm(X, activation="relu"), TypeError, "activation must be a function.*'relu'"),
-    (norm(X, activation=nn.PReLU), TypeError, "activation must be a function.*PReLU.*a class"),
-    (norm(X, activation=lambda y: None), TypeError, "activation must be elementwise.*NoneType"),
-    (norm(X, activation=jnp.sum), TypeError, r"activation must be elementwise.*shape \(\)"),
-    (norm(X, implementation=()), ValueError, "in order of preference"),
-    (norm(X, implementation=("xla", None)), ValueError, "Unknown implementation"),
+    (defer_layer_norm(X, np.ones((4, 2))), ValueError, r"scale has shape \(4, 2\).*must broadcast"),
+    (defer_layer_norm(X, np.ones((2, 4, 6))), ValueError, r"scale has shape \(2, 4, 6\).*\(4, 6\)"),
+    (defer_layer_norm(X, scale_offset="1"), TypeError, "scale_offset must be a number"),
+    (defer_layer_norm(X, scale_offset=np.inf), ValueError, "scale_offset must be finite"),
+    (defer_layer_norm(X, activation="relu"), TypeError, "activation must be a function.*'relu'"),
+    (
+        defer_layer_norm(X, activation=nn.PReLU),
+        TypeError,
+        "activation must be a function.*PReLU.*a class",
+    ),
+    (
+        defer_layer_norm(X, activation=lambda y: None),
+        TypeError,
+        "activation must be elementwise.*NoneType",
+    ),
+    (
+        defer_layer_norm(X, activation=jnp.sum),
+        TypeError,
+        r"activation must be elementwise.*shape \(\)",
+    ),
+    (defer_layer_norm(X, implementation=()), ValueError, "in order of preference"),
+    (defer_layer_norm(X, implementation=("xla", None)), ValueError, "Unknown implementation"),
     (
         lambda: jax.export.export(
             jax.jit(lambda x: ln.layer_norm(x, implementation=["mosaic_gpu", "llvm"]))
@@ -84,6 +108,7 @@ MISTAKES = [
         ValueError,
         "'mosaic_gpu' does not.*runs on cuda.*'llvm' does not.*exported",
     ),
+    (defer_layer_norm(X, implementation=("llvm", "reference")), ValueError, "'reference' alone"),
     (lambda: ln.moments(X, 3), ValueError, "out of range"),
     (lambda: ln.LayerNorm(12), TypeError, "sets epsilon, not the size"),
     (lambda: ln.LayerNorm((3, 4)), TypeError, "sets epsilon, not the size"),
@@ -92,10 +117,47 @@ MISTAKES = [
 ]
 
 
-@pytest.mark.parametrize(("call", "error", "message"), MISTAKES, ids=[m for *_, m in MISTAKES])
-def test_mistakes_name_their_cause(call, error, message, cpu):
+@pytest.mark.parametrize(
+    ("call", "error", "message"), INVALID_CALLS, ids=[m for *_, m in INVALID_CALLS]
+)
+def test_errors_name_their_cause(call, error, message, cpu):
     with pytest.raises(error, match=message):
         call()
+
+
+class TorchSize(tuple):
+    """Stands in for torch.Size, which is also a subclass of tuple."""
+
+
+FUNCTIONS_OF_SCALE = {
+    "layer_norm": lambda scale: ln.layer_norm(X, scale, X[0]),
+    "rms_norm": lambda scale: ln.rms_norm(X, scale),
+    "add_layer_norm": lambda scale: ln.add_layer_norm(X, X, scale),
+    "apply": lambda scale: ln.apply({"scale": scale}, X, axis=-1),
+    "list as x": lambda scale: ln.layer_norm(X.tolist(), scale),
+}
+
+
+@pytest.mark.regression
+@pytest.mark.parametrize("function", FUNCTIONS_OF_SCALE)
+def test_pytorch_s_normalized_shape_is_refused(function):
+    for shape in [6, np.int64(6), (6,), [6], TorchSize([6]), (np.int64(6),), range(6, 7)]:
+        with pytest.raises(TypeError, match=r"normalized_shape.*axis=-1\."):
+            FUNCTIONS_OF_SCALE[function](shape)
+    for shape in [(4, 6), [4, 6], TorchSize([4, 6])]:
+        with pytest.raises(TypeError, match=r"normalized_shape.*axis=\(-2, -1\)"):
+            FUNCTIONS_OF_SCALE[function](shape)
+
+
+def test_a_symbolic_normalized_shape_is_refused():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("4, width"), jnp.float32)
+    with pytest.raises(TypeError, match="normalized_shape"):
+        jax.eval_shape(lambda x: ln.rms_norm(x, x.shape[-1:]), x)
+
+
+@pytest.mark.parametrize("scale", [6.0, [6.0], np.array([6]), jnp.array(6), 4, (4,)], ids=repr)
+def test_a_scale_that_is_not_the_shape_in_ints_multiplies(scale):
+    assert_trees_close(ln.layer_norm(X, scale), apply_formula(X) * float(np.squeeze(scale)))
 
 
 def test_apply_normalises_the_axes_that_the_parameters_cover():
@@ -144,7 +206,7 @@ def test_init_with_a_scale_offset_is_the_identity(offset):
 
 
 def test_rms_norm():
-    x = X * 1e-3  # so small that epsilon matters
+    x = X * 1e-3  # The mean square is so small that epsilon matters.
     assert_trees_close(ln.rms_norm(x, X[0]), apply_formula(x, X[0], epsilon=1e-6, center=False))
     options = {
         "bias": X[:, 1],
@@ -160,7 +222,7 @@ def test_rms_norm():
     assert_trees_close(ln.rms_norm(X, X[:, 0], **options), expected, 0)
 
 
-@pytest.mark.parametrize("make_array", [jnp.float32, np.float32, np.array])
+@pytest.mark.parametrize("create_array", [jnp.float32, np.float32, np.array])
 @pytest.mark.parametrize(
     "layer",
     [
@@ -171,10 +233,10 @@ def test_rms_norm():
     ],
     ids=["layer_norm", "add_layer_norm", "linen", "nnx"],
 )
-def test_a_new_value_of_an_array_epsilon_compiles_nothing(layer, make_array, caplog):
-    layer(make_array(0.25))
+def test_a_new_value_of_an_array_epsilon_compiles_nothing(layer, create_array, caplog):
+    layer(create_array(0.25))
     for value in (0.375, 1e-30, 0.0):
-        epsilon = make_array(value)
+        epsilon = create_array(value)
         with jax.log_compiles():
             y = layer(epsilon)
         assert not caplog.messages
@@ -206,7 +268,7 @@ def test_an_integer_sum_stays_an_integer():
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32, jnp.int32])
 @pytest.mark.parametrize("weak", [(True, False), (False, True), (True, True)], ids=str)
-def test_the_total_has_the_type_of_the_sum(weak, dtype):
+def test_residual_out_has_the_type_of_the_sum(weak, dtype):
     terms = [jnp.broadcast_to(0.3, (4,)) if w else jnp.arange(4, dtype=dtype) for w in weak]
     y, total = ln.add_layer_norm(*terms)
     expected = terms[0] + terms[1]
@@ -222,12 +284,4 @@ def test_the_default_follows_the_platform_compiled_for():
 
 
 def test_importing_starts_no_device_and_loads_no_llvm():
-    run_python(
-        """
-        import sys
-        import jax, jax_layernorm as ln
-        from jax_layernorm import *
-        assert "llvmlite" not in sys.modules
-        jax.config.update("jax_num_cpu_devices", 3)  # raises once a back end has started
-        """
-    )
+    run_script("import_package.py")
