@@ -10,7 +10,7 @@ import pytest
 from flax import linen as nn
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from processes import run_python
+from processes import run_script
 from reference import (
     apply_formula,
     assert_close,
@@ -44,6 +44,7 @@ def differentiate(layer):
 
 
 def count_collectives(program, *arguments):
+    """Returns the number of all-reduces, and the number of collectives that move data."""
     text = program.lower(*arguments).compile().as_text()
     names = ["all-reduce", "all-gather|all-to-all|collective-permute"]
     return [len(re.findall(rf" (?:{name})\(", text)) for name in names]
@@ -54,7 +55,7 @@ def apply_flax(x, scale, bias):
 
 
 @pytest.mark.parametrize(
-    ("spec", "shape", "extra_count"),
+    ("spec", "shape", "extra_reduce_count"),
     [
         (P("a"), (3, 1), 0),
         (P(("b", "a")), (2, 2), 0),
@@ -66,34 +67,21 @@ def apply_flax(x, scale, bias):
     ids=str,
 )
 @pytest.mark.usefixtures("unoptimized")
-def test_values_and_collectives_beside_flax(spec, shape, extra_count):
+def test_values_and_collectives_beside_flax(spec, shape, extra_reduce_count):
     arguments = jax.device_put(X, create_sharding(spec, shape)), SCALE, BIAS
-    ours, flax = differentiate(ln.layer_norm), differentiate(apply_flax)
+    ours = differentiate(ln.layer_norm)
+    flax = differentiate(apply_flax)
     assert_trees_close(ours(*arguments), flax(*arguments))
-    assert count_kernel_calls(ours, *arguments) == ((0, 0) if extra_count else (1, 1))
+    assert count_kernel_calls(ours, *arguments) == ((0, 0) if extra_reduce_count else (1, 1))
     reduce_count, gather_count = count_collectives(ours, *arguments)
     flax_reduce_count, flax_gather_count = count_collectives(flax, *arguments)
-    assert reduce_count <= flax_reduce_count + extra_count
+    assert reduce_count <= flax_reduce_count + extra_reduce_count
     assert gather_count <= flax_gather_count
 
 
+@pytest.mark.slow
 def test_any_mesh_and_spec_runs_on_shards_of_that_shape():
-    script = """
-        import re, jax, numpy as np, jax_layernorm as ln
-        generator = np.random.default_rng(0)
-        x = generator.standard_normal((24, 36, 16), np.float32)
-        for shape in [(2, 3, 2), (3, 4, 1), (4, 1, 3), (1, 3, 2), (5, 1, 1), (2, 2, 3)]:
-            devices = generator.permutation(jax.devices())[: np.prod(shape)].reshape(shape)
-            names = generator.permutation(["a", "b", "c"]).tolist()
-            spec = jax.P() if 5 in shape else jax.P(names[0], tuple(names[1:]))
-            sharding = jax.NamedSharding(jax.sharding.Mesh(devices, ("a", "b", "c")), spec)
-            sharded = jax.device_put(x, sharding)
-            compiled = jax.jit(ln.layer_norm).lower(sharded).compile()
-            np.testing.assert_array_equal(compiled(sharded), ln.layer_norm(x))
-            sizes = ",".join(map(str, sharding.shard_shape(x.shape)))
-            print(bool(re.search(sizes + r".* custom-call", compiled.as_text())))
-    """
-    assert run_python(script, JAX_NUM_CPU_DEVICES=12).split() == ["True"] * 6
+    assert run_script("shard_on_random_meshes.py", JAX_NUM_CPU_DEVICES=12).split() == ["True"] * 6
 
 
 def compute_hessian_product(layer, x, scale, bias):
@@ -149,7 +137,7 @@ def test_a_mask_a_residual_and_parameters_per_example(spec):
 @pytest.mark.usefixtures("unoptimized")
 def test_axes_that_the_devices_do_not_divide(spec):
     def layer(norm, x, scale):
-        # Any padding of zeros becomes infinite.
+        # If XLA pads x with zeros, this division makes the padding infinite.
         x = 1 / jax.lax.with_sharding_constraint(x, create_sharding(spec))
         return norm(x, scale, scale, epsilon=0)
 
@@ -207,7 +195,7 @@ def test_an_abstract_mesh_can_be_exported():
 
 
 def create_mixed_mesh(kind):
-    """Axis "a" is Explicit, or else Auto until `map_over_a` makes it Manual."""
+    """Axis "b" is Auto. Axis "a" is Explicit, or Auto for `map_over_a` to make Manual."""
     axis_types = AxisType.Explicit if kind == "explicit" else AxisType.Auto, AxisType.Auto
     return jax.make_mesh((2, 2), ("a", "b"), axis_types, devices=jax.devices("cpu"))
 
@@ -251,36 +239,11 @@ def test_transforms_under_mixed_axis_types(name, kind):
         assert min(count_kernel_calls(ours, *arguments)) > 0
 
 
+@pytest.mark.slow
 def test_gradients_inside_shard_map_beside_several_auto_axes():
-    script = """
-        import jax, jax.numpy as jnp, numpy as np, jax_layernorm as ln
-        from jax import P
-        generator = np.random.default_rng(0)
-        mesh = jax.make_mesh((3, 2, 2), ("b", "a", "c"), (jax.sharding.AxisType.Auto,) * 3)
-        for shape, spec, scale_shape in [
-            ((12, 6, 32), P(None, "c"), (32,)),  # three replicas of each partial sum
-            ((12, 6, 32), P("c", "b"), (32,)),
-            ((12, 6, 32), P(None, "b"), (6, 32)),  # no sum over the Auto axes
-            ((12, 6, 32), P("c", "b"), (6, 32)),  # a sum over only one of them
-            ((12, 5, 32), P(None, "b"), (32,)),  # padding
-        ]:
-            def compute_loss(scale, x):
-                return jnp.sin(ln.layer_norm(x, scale, implementation="xla")).sum()
-
-            def compute_shard_loss(scale, x):
-                y = ln.layer_norm(jax.lax.with_sharding_constraint(x, spec), scale)
-                return jax.lax.psum(jnp.sin(y).sum(), "a")
-
-            x = generator.standard_normal(shape, np.float32)
-            scale = generator.standard_normal(scale_shape, np.float32)
-            expected = jax.jit(jax.grad(compute_loss))(scale, x)
-            loss = jax.shard_map(
-                compute_shard_loss, in_specs=(P(), P("a")), out_specs=P(), axis_names={"a"}
-            )
-            with jax.set_mesh(mesh):
-                compiled = jax.jit(jax.grad(loss)).lower(scale, x).compile()
-                np.testing.assert_allclose(compiled(scale, x), expected, atol=1e-4)
-            print('target="jax_layernorm_backward' in compiled.as_text())
-    """
-    printed = run_python(script, JAX_NUM_CPU_DEVICES=12, JAX_DISABLE_MOST_OPTIMIZATIONS=1)
-    assert printed.split() == ["True"] * 3 + ["False"] * 2
+    stdout = run_script(
+        "differentiate_in_partial_shard_map.py",
+        JAX_NUM_CPU_DEVICES=12,
+        JAX_DISABLE_MOST_OPTIMIZATIONS=1,
+    )
+    assert stdout.split() == ["True"] * 3 + ["False"] * 2

@@ -28,20 +28,23 @@ def mesh():
 
 
 @partial(jax.jit, static_argnums=0)
-def get_gradients(layer, *arguments):
-    """Returns y and both gradients, replicated. JAX checks that those are unreduced at first."""
+def compute_gradients(layer, *arguments):
+    """Returns y and the gradients of x and scale, all replicated.
 
-    def loss(*arguments):
+    JAX itself checks that the gradient of a reduced argument is unreduced.
+    """
+
+    def compute_loss(*arguments):
         y = jax.reshard(layer(*arguments), P())
         return (jnp.sin(y) * DY).sum(), y
 
-    gradients, y = jax.grad(loss, (0, 1), has_aux=True)(*arguments)
+    gradients, y = jax.grad(compute_loss, (0, 1), has_aux=True)(*arguments)
     return y, *(jax.reshard(gradient, P()) for gradient in gradients)
 
 
 def assert_same_step(layer, reference, x_spec, scale_spec):
     arguments = jax.device_put((X, SCALE), (x_spec, scale_spec))
-    assert_trees_close(get_gradients(layer, *arguments), get_gradients(reference, X, SCALE))
+    assert_trees_close(compute_gradients(layer, *arguments), compute_gradients(reference, X, SCALE))
 
 
 SPECS = [
@@ -77,14 +80,28 @@ def test_inside_shard_map_the_result_varies(x_spec, scale_spec):
 
 @pytest.mark.parametrize("is_manual", [False, True], ids=["explicit", "shard_map"])
 def test_every_operand_may_be_reduced(is_manual):
-    def run(x, scale, epsilon, mask):
+    def run_layer(x, scale, epsilon, mask):
         return ln.add_layer_norm(x, x, scale, epsilon, epsilon=epsilon, mask=mask), ln.moments(x)
 
     arguments = X, SCALE, jnp.float32(0.1), X > -1
-    expected = jax.jit(run)(*arguments)
-    per_shard = jax.shard_map(lambda *a: lax.pmean(run(*a), "a"), out_specs=P())
-    actual = jax.jit(per_shard if is_manual else run)(*jax.device_put(arguments, REDUCED))
+    expected = jax.jit(run_layer)(*arguments)
+    per_shard = jax.shard_map(lambda *a: lax.pmean(run_layer(*a), "a"), out_specs=P())
+    actual = jax.jit(per_shard if is_manual else run_layer)(*jax.device_put(arguments, REDUCED))
     assert_trees_close(jax.reshard(actual, P()), expected)
+
+
+@pytest.mark.regression
+@pytest.mark.parametrize(
+    ("x_axes", "residual_axes", "expected_axes"),
+    [({"a"}, set(), set()), ({"b"}, {"a", "b"}, {"b"})],
+)
+def test_results_are_reduced_only_over_the_axes_that_both_terms_are(
+    x_axes, residual_axes, expected_axes
+):
+    x = jax.device_put(X, P(reduced=x_axes))
+    residual = jax.device_put(DY, P(reduced=residual_axes))
+    for result in jax.jit(ln.add_layer_norm).trace(x, residual).jaxpr.out_avals:
+        assert result.sharding.spec.reduced == expected_axes
 
 
 def test_a_reduced_input_on_a_mesh_with_an_auto_axis():
@@ -147,8 +164,10 @@ def test_axis_name_with_a_parameter_that_is_reduced_over_an_explicit_axis():
         return module.apply({"params": {"scale": jax.reshard(scale, REDUCED)}}, x)
 
     arguments = jax.device_put((X, SCALE[:16]), (P("a", "b"), P()))
-    actual = get_gradients(layer, *arguments)
-    expected = get_gradients(lambda x, scale: apply_formula(x, jnp.tile(scale, 2)), X, SCALE[:16])
+    actual = compute_gradients(layer, *arguments)
+    expected = compute_gradients(
+        lambda x, scale: apply_formula(x, jnp.tile(scale, 2)), X, SCALE[:16]
+    )
     assert_trees_close(actual, expected)
 
 
@@ -232,11 +251,11 @@ UNREDUCED_CALLS = [
 @pytest.mark.parametrize("is_manual", [False, True], ids=["explicit", "shard_map"])
 @pytest.mark.parametrize(("name", "value", "layer"), UNREDUCED_CALLS)
 def test_unreduced_operands_are_refused(name, value, layer, is_manual):
-    def run(value):
+    def run_layer(value):
         if is_manual:
             return layer(lax.pcast(lax.pcast(value, "a", to="varying"), "a", to="unreduced"))
         return layer(jax.reshard(value, P(unreduced={"a"})))
 
-    run = jax.shard_map(run, out_specs=P()) if is_manual else run
+    run_layer = jax.shard_map(run_layer, out_specs=P()) if is_manual else run_layer
     with pytest.raises(ValueError, match=rf"^{name} is unreduced over the mesh axes \('a',\)"):
-        jax.jit(run).trace(jax.device_put(value, P()))
+        jax.jit(run_layer).trace(jax.device_put(value, P()))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from processes import run_python
+from processes import run_script
 from reference import apply_formula, assert_trees_close, count_kernel_calls, draw_normal
 
 import jax_layernorm as ln
@@ -16,103 +16,120 @@ from jax_layernorm._src.primitives import autodiff
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
 WIDTH = 64
-X, SCALE, BIAS = draw_normal((3, WIDTH)), draw_normal(WIDTH, seed=1), draw_normal(WIDTH, seed=2)
-ALL = (0, 1, 2)
+X = draw_normal((3, WIDTH))
+SCALE = draw_normal(WIDTH, seed=1)
+BIAS = draw_normal(WIDTH, seed=2)
+ALL_ARGNUMS = (0, 1, 2)
 
-slow_to_interpret = pytest.mark.no_gpu_kernel("the rules do not depend on the kernel")
+without_gpu_kernel = pytest.mark.no_gpu_kernel("the rules do not depend on the kernel")
 
 
-def loss(layer):
+# Each of these takes a layer, and returns a function of the same arguments.
+
+
+def make_loss(layer):
     return lambda *arguments: jnp.sum(jnp.sin(layer(*arguments)))
 
 
-def gradient(layer):
-    return jax.grad(loss(layer), ALL)
+def make_gradient(layer):
+    return jax.grad(make_loss(layer), ALL_ARGNUMS)
 
 
-def tangent(layer):
+def make_tangent(layer):
     return lambda *arguments: jax.jvp(layer, arguments, jax.tree.map(jnp.cos, arguments))[1]
 
 
-def penalty(layer):
-    return lambda *arguments: sum(jnp.sum(g**2) for g in gradient(layer)(*arguments))
+def make_penalty(layer):
+    return lambda *arguments: sum(jnp.sum(g**2) for g in make_gradient(layer)(*arguments))
 
 
-def scanned(layer):
+def make_scan(layer):
     return lambda x, *p: lax.scan(lambda h, _: (layer(h, *p) + h, None), x, length=3)[0]
 
 
-def scanned_invariant(layer):
+def make_invariant_scan(layer):
     return lambda x, s, b: lax.scan(lambda h, _: (layer(x, h, b)[0], None), s, length=2)[0]
 
 
-def branched(layer):
+def make_cond(layer):
     return lambda x, *p: lax.cond(x[0, 0] > 0, layer, lambda x, *_: x, x, *p)
 
 
 TRANSFORMS = {
-    "jvp": tangent,
-    "jacfwd": lambda f: jax.jacfwd(f, ALL),
-    "jacrev": lambda f: jax.jacrev(f, ALL),
+    "jvp": make_tangent,
+    "jacfwd": lambda f: jax.jacfwd(f, ALL_ARGNUMS),
+    "jacrev": lambda f: jax.jacrev(f, ALL_ARGNUMS),
     "linearize": lambda f: lambda *a: jax.linearize(f, *a)[1](*a),
     "linear_transpose": lambda f: (
         lambda *a: jax.linear_transpose(jax.linearize(f, *a)[1], *a)(a[0])
     ),
     "transposed_pullback": lambda f: lambda *a: jax.linear_transpose(jax.vjp(f, *a)[1], a[0])(a),
-    "grad_of_one_parameter": lambda f: jax.grad(loss(f), 2),
-    "hessian": lambda f: jax.hessian(loss(f), (0, 1)),
-    "jvp_of_grad": lambda f: tangent(gradient(f)),
-    "grad_of_grad": lambda f: jax.grad(penalty(f), ALL),
-    "grad_of_jvp": lambda f: gradient(tangent(f)),
-    "jvp_of_jvp": lambda f: tangent(tangent(f)),
-    "third_order": lambda f: tangent(jax.grad(penalty(f))),
-    "scan": lambda f: gradient(scanned(f)),
-    "scan_second_order": lambda f: jax.grad(penalty(scanned(f))),
-    "scan_invariant_input": lambda f: tangent(gradient(scanned_invariant(f))),
-    "scan_outer_derivative_only": lambda f: tangent(
-        lambda x, s, b: jax.grad(lambda w: scanned_invariant(f)(x, s, b) @ w)(BIAS)
+    "grad_of_one_parameter": lambda f: jax.grad(make_loss(f), 2),
+    "hessian": lambda f: jax.hessian(make_loss(f), (0, 1)),
+    "jvp_of_grad": lambda f: make_tangent(make_gradient(f)),
+    "grad_of_grad": lambda f: jax.grad(make_penalty(f), ALL_ARGNUMS),
+    "grad_of_jvp": lambda f: make_gradient(make_tangent(f)),
+    "jvp_of_jvp": lambda f: make_tangent(make_tangent(f)),
+    "third_order": lambda f: make_tangent(jax.grad(make_penalty(f))),
+    "scan": lambda f: make_gradient(make_scan(f)),
+    "scan_second_order": lambda f: jax.grad(make_penalty(make_scan(f))),
+    "scan_invariant_input": lambda f: make_tangent(make_gradient(make_invariant_scan(f))),
+    "scan_outer_derivative_only": lambda f: make_tangent(
+        lambda x, s, b: jax.grad(lambda w: make_invariant_scan(f)(x, s, b) @ w)(BIAS)
     ),
-    "cond": lambda f: gradient(branched(f)),
-    "remat": lambda f: gradient(jax.checkpoint(f)),
-    "remat_second_order": lambda f: jax.grad(penalty(jax.checkpoint(f))),
+    "cond": lambda f: make_gradient(make_cond(f)),
+    "remat": lambda f: make_gradient(jax.checkpoint(f)),
+    "remat_second_order": lambda f: jax.grad(make_penalty(jax.checkpoint(f))),
 }
 
 
-def fused(add_layer_norm):
+def make_residual_block(add_layer_norm):
     def layer(x, scale, bias):
-        y, total = add_layer_norm(x, jnp.cos(x), scale, bias)
-        return y + total
+        y, residual_out = add_layer_norm(x, jnp.cos(x), scale, bias)
+        return y + residual_out
 
     return layer
 
 
-def unfused(x, residual, *parameters):
+def apply_residual_formula(x, residual, *parameters):
     return apply_formula(x + residual, *parameters), x + residual
 
 
 @cache
-def run_transformed_formula(name, add):
-    return jax.jit(TRANSFORMS[name](fused(unfused) if add else apply_formula))(X, SCALE, BIAS)
+def run_transformed_formula(name, has_residual):
+    return jax.jit(
+        TRANSFORMS[name](
+            make_residual_block(apply_residual_formula) if has_residual else apply_formula
+        )
+    )(X, SCALE, BIAS)
 
 
-@pytest.mark.parametrize("add", [False, True], ids=["plain", "add"])
+@pytest.mark.parametrize("has_residual", [False, True], ids=["plain", "add"])
 @pytest.mark.parametrize("name", TRANSFORMS)
-@slow_to_interpret
-def test_transform(name, add, implementation):
-    ours = partial(ln.add_layer_norm if add else ln.layer_norm, implementation=implementation)
-    actual = jax.jit(TRANSFORMS[name](fused(ours) if add else ours))(X, SCALE, BIAS)
-    assert_trees_close(actual, run_transformed_formula(name, add), 1e-4)
+@without_gpu_kernel
+def test_transform(name, has_residual, implementation):
+    ours = partial(
+        ln.add_layer_norm if has_residual else ln.layer_norm, implementation=implementation
+    )
+    actual = jax.jit(TRANSFORMS[name](make_residual_block(ours) if has_residual else ours))(
+        X, SCALE, BIAS
+    )
+    assert_trees_close(actual, run_transformed_formula(name, has_residual), 1e-4)
 
 
-@pytest.mark.parametrize("used", [0, 1], ids=["y", "total"])
-@pytest.mark.parametrize("moving", [0, 1, 2], ids=["x", "residual", "scale"])
-@slow_to_interpret
-def test_add_with_one_result_used_and_one_argument_moving(used, moving, implementation):
+@pytest.mark.parametrize("result_index", [0, 1], ids=["y", "residual_out"])
+@pytest.mark.parametrize("argument_index", [0, 1, 2], ids=["x", "residual", "scale"])
+@without_gpu_kernel
+def test_the_gradient_of_one_result_with_respect_to_one_argument(
+    result_index, argument_index, implementation
+):
     def differentiate(layer):
-        return jax.grad(loss(lambda *a: layer(*a)[used]), moving)(X, X[::-1], SCALE, BIAS)
+        return jax.grad(make_loss(lambda *a: layer(*a)[result_index]), argument_index)(
+            X, X[::-1], SCALE, BIAS
+        )
 
     ours = partial(ln.add_layer_norm, implementation=implementation)
-    assert_trees_close(differentiate(ours), differentiate(unfused))
+    assert_trees_close(differentiate(ours), differentiate(apply_residual_formula))
 
 
 EPSILON_TRANSFORMS = {
@@ -125,22 +142,26 @@ EPSILON_TRANSFORMS = {
 
 @pytest.mark.parametrize("center", [True, False])
 @pytest.mark.parametrize("name", EPSILON_TRANSFORMS)
-@slow_to_interpret
+@without_gpu_kernel
 def test_traced_epsilon(name, center, implementation):
     transform = EPSILON_TRANSFORMS[name]
 
-    def of_epsilon(layer):
-        return transform(lambda e: loss(partial(layer, epsilon=e, center=center))(X, SCALE, BIAS))
+    def transform_in_epsilon(layer):
+        return transform(
+            lambda e: make_loss(partial(layer, epsilon=e, center=center))(X, SCALE, BIAS)
+        )
 
     ours = partial(ln.layer_norm, implementation=implementation)
-    assert_trees_close(*(jax.jit(of_epsilon(f))(0.3) for f in (ours, apply_formula)), 1e-4)
+    assert_trees_close(
+        *(jax.jit(transform_in_epsilon(f))(0.3) for f in (ours, apply_formula)), 1e-4
+    )
 
 
-@slow_to_interpret
+@without_gpu_kernel
 def test_the_derivative_of_a_tangent_with_respect_to_epsilon(implementation):
     def differentiate(layer, epsilon):
         def compute_tangent(epsilon):
-            return tangent(partial(layer, epsilon=epsilon))(X, SCALE, BIAS)
+            return make_tangent(partial(layer, epsilon=epsilon))(X, SCALE, BIAS)
 
         return jax.jacfwd(compute_tangent)(epsilon)
 
@@ -148,35 +169,35 @@ def test_the_derivative_of_a_tangent_with_respect_to_epsilon(implementation):
     assert_trees_close(*(jax.jit(partial(differentiate, layer))(0.3) for layer in layers))
 
 
-def batched_arguments(in_axes, size=5):
-    def batch(value, axis, seed):
+def draw_batched_arguments(in_axes, size=5):
+    def draw_batch(value, axis, seed):
         return (
             value
             if axis is None
             else np.moveaxis(draw_normal((size, *value.shape), seed=seed), 0, axis)
         )
 
-    return list(map(batch, (X, SCALE, BIAS), in_axes, ALL))
+    return list(map(draw_batch, (X, SCALE, BIAS), in_axes, ALL_ARGNUMS))
 
 
 IN_AXES = [(0, None, None), (1, None, None), (2, None, None), (None, 0, 0), (None, 1, None)]
 IN_AXES += [(None, None, 0), (0, 0, 0), (1, 0, None), (2, None, 1)]
 ARRANGEMENTS = {
-    "vmap_of_grad": lambda f, axes: jax.vmap(jax.value_and_grad(loss(f), ALL), axes),
-    "grad_of_vmap": lambda f, axes: jax.value_and_grad(loss(jax.vmap(f, axes)), ALL),
+    "vmap_of_grad": lambda f, axes: jax.vmap(jax.value_and_grad(make_loss(f), ALL_ARGNUMS), axes),
+    "grad_of_vmap": lambda f, axes: jax.value_and_grad(make_loss(jax.vmap(f, axes)), ALL_ARGNUMS),
 }
 
 
 @cache
 def run_mapped(layer, arrangement, in_axes):
-    return jax.jit(ARRANGEMENTS[arrangement](layer, in_axes))(*batched_arguments(in_axes))
+    return jax.jit(ARRANGEMENTS[arrangement](layer, in_axes))(*draw_batched_arguments(in_axes))
 
 
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 @pytest.mark.parametrize("in_axes", IN_AXES, ids=str)
 @pytest.mark.parametrize("implementation", ["xla", "mosaic_gpu"], indirect=True)
 def test_vmap(in_axes, arrangement, implementation):
-    """The next test has the CPU kernel."""
+    """`test_vmap_is_one_kernel_call` runs the same cases on the CPU kernel."""
     layers = partial(ln.layer_norm, implementation=implementation), apply_formula
     assert_trees_close(*(run_mapped(layer, arrangement, in_axes) for layer in layers))
 
@@ -185,7 +206,7 @@ def test_vmap(in_axes, arrangement, implementation):
 @pytest.mark.parametrize("in_axes", IN_AXES, ids=str)
 def test_vmap_is_one_kernel_call(in_axes, arrangement, cpu):
     function = jax.jit(ARRANGEMENTS[arrangement](ln.layer_norm, in_axes))
-    arguments = batched_arguments(in_axes)
+    arguments = draw_batched_arguments(in_axes)
     assert_trees_close(function(*arguments), run_mapped(apply_formula, arrangement, in_axes))
     assert count_kernel_calls(function, *arguments) == (1, 1)
     assert "while" not in function.lower(*arguments).as_text()
@@ -193,9 +214,9 @@ def test_vmap_is_one_kernel_call(in_axes, arrangement, cpu):
 
 @cache
 def run_nested_vmap(seed, implementation=None):
-    """Two random vmaps over x, residual, scale and epsilon, with grad at a random depth.
+    """Applies two random vmaps over x, residual, scale and epsilon, with grad at a random depth.
 
-    Without an `implementation`, they transform the formula.
+    If `implementation` is None, it transforms the plain formula instead of the layer.
     """
     rng = np.random.default_rng(seed)
     axis = [-1, 0][seed % 2]
@@ -212,19 +233,19 @@ def run_nested_vmap(seed, implementation=None):
             s if a is None else (*s[:a], size, *s[a:]) for s, a in zip(shapes, axes, strict=True)
         ]
         levels.append(partial(jax.vmap, in_axes=tuple(axes)))
-    levels.insert(rng.integers(3), lambda f: jax.grad(loss(f), (0, 1, 2, 3)))
+    levels.insert(rng.integers(3), lambda f: jax.grad(make_loss(f), (0, 1, 2, 3)))
 
-    def ours(x, residual, scale, e):
+    def apply_ours(x, residual, scale, e):
         options = {"axis": axis, "epsilon": e * e, "implementation": implementation}
         if seed % 4 < 2:
             return ln.layer_norm(x, scale, **options) * residual
         return jnp.multiply(*ln.add_layer_norm(x, residual, scale, **options))
 
-    def theirs(x, residual, scale, e):
+    def apply_reference(x, residual, scale, e):
         x, factor = (x, residual) if seed % 4 < 2 else (x + residual, x + residual)
         return apply_formula(x, scale, axis=axis, epsilon=e * e) * factor
 
-    function = ours if implementation else theirs
+    function = apply_ours if implementation else apply_reference
     for level in levels:
         function = level(function)
     arguments = [draw_normal(shape, seed=i) / 2 for i, shape in enumerate(shapes)]
@@ -232,33 +253,36 @@ def run_nested_vmap(seed, implementation=None):
 
 
 @pytest.mark.parametrize("seed", range(16))
-@slow_to_interpret
+@without_gpu_kernel
 def test_nested_vmap(seed, implementation):
     assert_trees_close(run_nested_vmap(seed, implementation), run_nested_vmap(seed), 1e-4)
 
 
 @partial(jax.jit, static_argnums=0)
 def differentiate_ensemble(layer, *arguments):
-    return gradient(jax.vmap(layer, (None, 0, 0)))(*arguments)
+    return make_gradient(jax.vmap(layer, (None, 0, 0)))(*arguments)
 
 
-@pytest.mark.parametrize("members", [0, 1, 32, 33])
-def test_ensemble_sizes(members, implementation):
-    arguments = batched_arguments((None, 0, 0), members)
+@pytest.mark.parametrize("member_count", [0, 1, 32, 33])
+def test_ensemble_sizes(member_count, implementation):
+    arguments = draw_batched_arguments((None, 0, 0), member_count)
     layers = partial(ln.layer_norm, implementation=implementation), apply_formula
     assert_trees_close(*(differentiate_ensemble(layer, *arguments) for layer in layers))
 
 
 def test_masked_calls_transform_too():
-    def masked(x, scale, bias):
+    def apply_masked(x, scale, bias):
         return ln.layer_norm(x, scale, bias, mask=np.arange(WIDTH) < 9)
 
-    def theirs(x, scale, bias):
+    def apply_masked_formula(x, scale, bias):
         kept = x[:, :9]
         return (x - kept.mean(1)[:, None]) / kept.std(1)[:, None] * scale[None] + bias[None]
 
     for name in ("jvp", "jacrev", "grad_of_grad", "jvp_of_jvp", "transposed_pullback"):
-        results = (jax.jit(TRANSFORMS[name](f))(X, SCALE, BIAS) for f in (masked, theirs))
+        results = (
+            jax.jit(TRANSFORMS[name](f))(X, SCALE, BIAS)
+            for f in (apply_masked, apply_masked_formula)
+        )
         assert_trees_close(*results, 1e-4)
 
 
@@ -268,29 +292,16 @@ def test_reverse_mode_runs_through_the_custom_vjp(monkeypatch):
     monkeypatch.setattr(
         autodiff.layer_norm, "bwd", lambda *a: jax.tree.map(jnp.negative, backward(*a))
     )
-    layer = partial(ln.layer_norm, epsilon=0.123)  # an epsilon that no cached trace has
-    negated = jax.tree.map(jnp.negative, gradient(layer)(X, SCALE, BIAS))
-    assert_trees_close(negated, gradient(partial(apply_formula, epsilon=0.123))(X, SCALE, BIAS))
+    layer = partial(ln.layer_norm, epsilon=0.123)  # No cached trace has this epsilon.
+    negated = jax.tree.map(jnp.negative, make_gradient(layer)(X, SCALE, BIAS))
+    assert_trees_close(
+        negated, make_gradient(partial(apply_formula, epsilon=0.123))(X, SCALE, BIAS)
+    )
 
 
-def test_derivatives_with_jax_s_next_custom_vjp():
-    script = """
-        import jax, jax.numpy as jnp, numpy as np, jax_layernorm as ln
-        assert jax.config.jax_custom_vjp3
-        x = np.random.default_rng(0).standard_normal((3, 8), np.float32)
-
-        def differentiate(layer):
-            gradient = jax.grad(lambda x, scale: jnp.sin(layer(x, scale)).sum(), (0, 1))
-            penalty = lambda x: (gradient(x, x[0])[0] ** 2).sum()
-            return gradient(x, x[0]), jax.vmap(gradient)(x, x), jax.grad(penalty)(x)
-
-        ours = lambda x, scale: sum(ln.add_layer_norm(x, x, scale, implementation="xla"))
-        theirs = lambda x, scale: jax.nn.standardize(2 * x, epsilon=1e-8) * scale + 2 * x
-        results = [jax.jit(differentiate, static_argnums=0)(f) for f in (ours, theirs)]
-        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-4), *results)
-        print("equal")
-    """
-    assert run_python(script, JAX_CUSTOM_VJP3=1, JAX_DISABLE_MOST_OPTIMIZATIONS=1) == "equal"
+def test_derivatives_under_jax_custom_vjp3():
+    settings = {"JAX_CUSTOM_VJP3": 1, "JAX_DISABLE_MOST_OPTIMIZATIONS": 1}
+    assert run_script("differentiate_with_custom_vjp3.py", **settings) == "equal"
 
 
 @pytest.mark.parametrize("name", ["scan", "cond", "jacrev"])
@@ -299,7 +310,7 @@ def test_control_flow_stays_on_the_kernel(name, cpu):
 
 
 def test_add_is_one_call_each_way(cpu):
-    step = jax.value_and_grad(loss(fused(ln.add_layer_norm)), ALL)
+    step = jax.value_and_grad(make_loss(make_residual_block(ln.add_layer_norm)), ALL_ARGNUMS)
     assert count_kernel_calls(step, X, SCALE, BIAS) == (1, 1)
 
 
@@ -310,29 +321,31 @@ def test_eval_shape():
 
 
 def test_eager_calls_do_not_retrace(cpu):
-    def calls():
-        return ln.layer_norm(X, SCALE, axis=[-1], epsilon=1e-5), gradient(ln.layer_norm)(
+    def run_calls():
+        return ln.layer_norm(X, SCALE, axis=[-1], epsilon=1e-5), make_gradient(ln.layer_norm)(
             X, SCALE, BIAS
         )
 
-    first = calls()
+    first = run_calls()
     events = []
 
-    def listener(event, *_, **__):
+    def record_event(event, *_, **__):
         events.append(event)
 
-    jax.monitoring.register_event_duration_secs_listener(listener)
+    jax.monitoring.register_event_duration_secs_listener(record_event)
     try:
-        assert_trees_close(calls(), first, 0)
+        assert_trees_close(run_calls(), first, 0)
     finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
+        jax.monitoring.unregister_event_duration_listener(record_event)
     assert not [event for event in events if "compile" in event]
 
 
 def test_without_jit(implementation):
     with jax.disable_jit(), jax.debug_nans(True), jax.debug_infs(True):
-        actual = gradient(partial(ln.layer_norm, implementation=implementation))(X, SCALE, BIAS)
-    assert_trees_close(actual, gradient(apply_formula)(X, SCALE, BIAS))
+        actual = make_gradient(partial(ln.layer_norm, implementation=implementation))(
+            X, SCALE, BIAS
+        )
+    assert_trees_close(actual, make_gradient(apply_formula)(X, SCALE, BIAS))
 
 
 def test_gmres_transposes_a_pullback():
@@ -346,72 +359,77 @@ def test_gmres_transposes_a_pullback():
 
 
 def test_a_mapped_pullback_transposes():
-    def transposed(layer):
+    def compute_transpose(layer):
         pullback = jax.vmap(jax.vjp(layer, X, SCALE, BIAS)[1])
         dy = draw_normal((2, *X.shape))
         return jax.linear_transpose(pullback, dy)(jax.tree.map(jnp.cos, pullback(dy)))
 
     assert_trees_close(
-        *(jax.jit(partial(transposed, f))() for f in (ln.layer_norm, apply_formula)), 1e-4
+        *(jax.jit(partial(compute_transpose, f))() for f in (ln.layer_norm, apply_formula)), 1e-4
     )
 
 
 @pytest.mark.parametrize(
     "transform",
-    [lambda f: f, jax.jit, gradient, lambda f: jax.jit(gradient(f)), tangent],
+    [lambda f: f, jax.jit, make_gradient, lambda f: jax.jit(make_gradient(f)), make_tangent],
     ids=["eager", "jit", "grad", "jit_grad", "jvp"],
 )
-@pytest.mark.parametrize("poison", [np.nan, np.inf], ids=str)
+@pytest.mark.parametrize("invalid_value", [np.nan, np.inf], ids=str)
 @pytest.mark.parametrize("mask", [None, np.arange(WIDTH) > 0], ids=["plain", "masked"])
-def test_debugging_finds_a_nan_or_an_infinity(mask, poison, transform):
+def test_debugging_finds_a_nan_or_an_infinity(mask, invalid_value, transform):
     function = transform(partial(ln.layer_norm, mask=mask))
-    # The second overflows inside the layer, and the gradient of its sine is then NaN.
-    scale = SCALE * np.float32(np.nan) if np.isnan(poison) else np.full(WIDTH, 3e38, np.float32)
-    with jax.debug_nans(True), jax.debug_infs(bool(np.isinf(poison))):
+    # A scale of 3e38 makes y overflow, and the gradient of sin(y) is then NaN.
+    scale = (
+        SCALE * np.float32(np.nan) if np.isnan(invalid_value) else np.full(WIDTH, 3e38, np.float32)
+    )
+    with jax.debug_nans(True), jax.debug_infs(bool(np.isinf(invalid_value))):
         assert_trees_close(function(X, SCALE, BIAS), function(X, SCALE, BIAS), 0)
         with pytest.raises(FloatingPointError):
             transform(partial(ln.layer_norm, mask=mask))(X, scale, BIAS)
 
 
 @pytest.mark.no_gpu_kernel("float64")
-@pytest.mark.parametrize("transform", [lambda f: f, gradient, tangent], ids=["y", "grad", "jvp"])
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, make_gradient, make_tangent], ids=["y", "grad", "jvp"]
+)
 def test_float64_enabled_inside_a_jitted_function(transform, implementation):
-    def run(layer, *arguments):
+    def run_in_float64(layer, *arguments):
         with jax.enable_x64(True):
             x, *parameters = (a.astype(jnp.float64) for a in arguments)
             results = transform(layer)(x + 1e9, *parameters)
             return jax.tree.map(lambda result: result.astype(jnp.float32), results)
 
     layers = partial(ln.layer_norm, implementation=implementation), apply_formula
-    assert_trees_close(*(jax.jit(partial(run, f))(X, SCALE, BIAS) for f in layers))
+    assert_trees_close(*(jax.jit(partial(run_in_float64, f))(X, SCALE, BIAS) for f in layers))
 
 
 def test_a_mapped_tangent_transposes():
-    def transposed(layer):
+    def compute_transpose(layer):
         tangents = jax.tree.map(lambda a: np.stack([a, -2 * a]), (X, SCALE, BIAS))
         linear = jax.vmap(jax.linearize(layer, X, SCALE, BIAS)[1])
         return jax.linear_transpose(linear, *tangents)(draw_normal((2, *X.shape)))
 
     assert_trees_close(
-        *(jax.jit(partial(transposed, f))() for f in (ln.layer_norm, apply_formula)), 1e-4
+        *(jax.jit(partial(compute_transpose, f))() for f in (ln.layer_norm, apply_formula)), 1e-4
     )
 
 
 def test_a_sweep_of_epsilon_for_each_sample(implementation):
-    def sweep(layer):
+    def sweep_epsilon(layer):
         return jax.vmap(lambda x: jax.vmap(lambda e: layer(x, epsilon=e))(np.float32([0.1, 2])))(X)
 
     layers = partial(ln.layer_norm, implementation=implementation), apply_formula
-    assert_trees_close(*(jax.jit(partial(sweep, f))() for f in layers))
+    assert_trees_close(*(jax.jit(partial(sweep_epsilon, f))() for f in layers))
 
 
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
-def test_parameters_mapped_over_an_inner_axis_move_nothing(arrangement, cpu):
-    heads = partial(jax.vmap, in_axes=(1, 0, 0), out_axes=1)
-    x, scales = draw_normal((24, 5, WIDTH)), draw_normal((5, WIDTH))
+def test_parameters_mapped_over_an_inner_axis_need_no_transpose(arrangement, cpu):
+    map_over_heads = partial(jax.vmap, in_axes=(1, 0, 0), out_axes=1)
+    x = draw_normal((24, 5, WIDTH))
+    scales = draw_normal((5, WIDTH))
     step = {
-        "grad_of_vmap": lambda *a: jax.vjp(heads(ln.layer_norm), *a)[1](a[0])[0],
-        "vmap_of_grad": heads(lambda *a: jax.vjp(ln.layer_norm, *a)[1](a[0])[0]),
+        "grad_of_vmap": lambda *a: jax.vjp(map_over_heads(ln.layer_norm), *a)[1](a[0])[0],
+        "vmap_of_grad": map_over_heads(lambda *a: jax.vjp(ln.layer_norm, *a)[1](a[0])[0]),
     }[arrangement]
     text = jax.jit(step).lower(x, scales, scales).compile().as_text()
     assert " transpose(" not in text and " copy(" not in text
