@@ -1,4 +1,7 @@
-"""Data-parallel training on a mesh. Each CPU device runs the kernel on its rows."""
+"""Trains a small model with data parallelism: each device holds a part of the batch.
+
+The mesh has an Auto axis. docs/sharding.md says which back end runs under it.
+"""
 
 import flax.linen as nn
 import jax
@@ -10,15 +13,19 @@ from jax.sharding import PartitionSpec as P
 
 import jax_layernorm as ln
 
-jax.config.update("jax_num_cpu_devices", 4)  # used if there is no accelerator
+jax.config.update("jax_num_cpu_devices", 4)  # JAX uses these if there is no accelerator.
 
 model = nn.Sequential([nn.Dense(128), ln.LayerNorm(), nn.gelu, nn.Dense(1)])
 optimizer = optax.adam(3e-3)
 
 
+def compute_loss(params, x, y):
+    return jnp.mean((model.apply(params, x) - y) ** 2)
+
+
 @jax.jit
 def train_step(params, state, x, y):
-    loss, gradients = jax.value_and_grad(lambda p: jnp.mean((model.apply(p, x) - y) ** 2))(params)
+    loss, gradients = jax.value_and_grad(compute_loss)(params, x, y)
     updates, state = optimizer.update(gradients, state)
     return optax.apply_updates(params, updates), state, loss
 
