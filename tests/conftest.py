@@ -41,6 +41,7 @@ def pytest_generate_tests(metafunc):
     if "implementation" in metafunc.fixturenames and "implementation" not in parametrized:
         marked = metafunc.definition.get_closest_marker
         names = ["xla", "llvm"]
+        names += ["reference"] * (not marked("no_reference"))
         if mark := marked("xla_for"):
             names += [f"xla_for_{platform}" for platform in mark.args]
         names += ["mosaic_gpu"] * (not marked("no_gpu_kernel"))
@@ -50,7 +51,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def implementation(request, monkeypatch):
     name = request.param
-    if name != "xla":
+    if name not in ("xla", "reference"):
         request.getfixturevalue("gpu_kernels" if name == "mosaic_gpu" else "cpu")
     if name.startswith("xla_for_"):
         monkeypatch.setitem(

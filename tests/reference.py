@@ -1,4 +1,7 @@
-"""Reference implementations, and the assertions that compare the layer with them."""
+"""The tests' own reference implementations, and the assertions that compare the layer with them.
+
+They share no code with the package, including its `implementation="reference"`.
+"""
 
 import inspect
 from functools import partial
@@ -17,7 +20,7 @@ def mlpack(x, gamma, beta, dy, axis=-1, epsilon=1e-8, center=True, mask=None):
 
     All elements are normalised, with the statistics of those that `mask` selects.
     """
-    x, gamma, beta, dy = (np.asarray(a).astype(np.float64) for a in (x, gamma, beta, dy))
+    x, gamma, beta, dy = (np.asarray(value).astype(np.float64) for value in (x, gamma, beta, dy))
     axes = tuple(sorted(a % x.ndim for a in np.atleast_1d(axis)))
     sample_axes = tuple(a for a in range(x.ndim) if a not in axes)
     gamma = np.expand_dims(gamma, sample_axes)
@@ -39,7 +42,7 @@ def mlpack(x, gamma, beta, dy, axis=-1, epsilon=1e-8, center=True, mask=None):
 
 
 def apply_formula(x, scale=None, bias=None, *, axis=-1, epsilon=1e-8, center=True):
-    """The layer as plain jax.numpy, for JAX to transform. `axis` is one int."""
+    """Computes the textbook formula in jax.numpy, for JAX to transform. `axis` is one int."""
     centered = x - x.mean(axis, keepdims=True) if center else x
     y = centered / jnp.sqrt((centered**2).mean(axis, keepdims=True) + epsilon)
     sample_axes = [a for a in range(x.ndim) if a != axis % x.ndim]
@@ -48,7 +51,10 @@ def apply_formula(x, scale=None, bias=None, *, axis=-1, epsilon=1e-8, center=Tru
 
 
 def run_vjp(x, scale, bias, dy, mask=None, **options):
-    """Our y, dx, dscale and dbias. Calls with equal types and options share a compiled program."""
+    """Returns the y, dx, dscale and dbias of `ln.layer_norm`, called with `options`.
+
+    Calls with equal types and options share a compiled program.
+    """
     overrides = frozenset(option for option in options.items() if not _is_default(*option))
     return _run_step(overrides, x, scale, bias, dy, mask)
 
@@ -65,18 +71,18 @@ def _run_step(options, x, scale, bias, dy, mask):
 
 
 def assert_close(actual, expected, tolerance=1e-5, name=""):
-    """Within `tolerance` of the largest expected value; for 16-bit types, within one ulp of it.
+    """Asserts that no error exceeds `tolerance` times the largest expected magnitude.
 
-    A tolerance of zero requires equality in any type.
+    If `actual` has 16 bits, the bound is one unit in the last place of that magnitude. A tolerance
+    of zero requires equality in any dtype. `name` labels a failure.
     """
     expected = np.asarray(expected).astype(np.float64)
     max_magnitude = np.abs(expected).max(initial=0)
     absolute_tolerance = tolerance * max_magnitude
     if actual.dtype.itemsize == 2 and max_magnitude and tolerance:
         info = jnp.finfo(actual.dtype)
-        absolute_tolerance = float(info.eps) * 2 ** np.floor(
-            np.log2(max(max_magnitude, float(info.tiny)))
-        )
+        exponent = np.floor(np.log2(max(max_magnitude, float(info.tiny))))
+        absolute_tolerance = float(info.eps) * 2**exponent
     assert actual.shape == expected.shape, name
     actual = np.asarray(actual).astype(np.float64)
     np.testing.assert_allclose(
@@ -104,11 +110,13 @@ def assert_matches_reference(
     names = ["y", "dx", "dscale", "dbias"]
     for arguments in zip(actual, expected, tolerances, names, strict=True):
         assert_close(*arguments)
-    assert [a.dtype for a in actual] == [dtype or x.dtype, x.dtype, scale.dtype, bias.dtype]
+    expected_dtypes = [dtype or x.dtype, x.dtype, scale.dtype, bias.dtype]
+    assert [result.dtype for result in actual] == expected_dtypes
     return actual
 
 
 def assert_trees_close(actual, expected, tolerance=2e-5):
+    """Asserts that two pytrees have equal structures and dtypes, and leaves that are close."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for actual_leaf, expected_leaf in zip(
         jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True
@@ -122,7 +130,7 @@ def draw_normal(shape, dtype=np.float32, seed=0):
 
 
 def count_kernel_calls(function, *arguments):
-    """The numbers of forward and backward calls of the CPU kernel in the compiled program."""
+    """Returns the CPU kernel's forward and backward call counts in the compiled `function`."""
     if not isinstance(function, jax.stages.Wrapped):  # a second jit would compile it again
         function = jax.jit(function)
     text = function.lower(*arguments).compile().as_text()

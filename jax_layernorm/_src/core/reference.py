@@ -23,6 +23,9 @@ from jax import Array, lax
 from jax_layernorm._src.core import activations, equations, statistics
 from jax_layernorm._src.core.operands import Inputs, NormConfig, Outputs
 
+# Above this magnitude of y, the derivative of an activation such as GELU overflows float32.
+_MAX_DIFFERENTIABLE_OUTPUT = 1e18
+
 
 class SampleStatistics(NamedTuple):
     """Each field has one value for each sample, and broadcasts against x."""
@@ -110,15 +113,16 @@ def apply_layer(
     if inputs.mask is None:
         y = compute_preactivation(None)
     else:
-        # Masked elements are normalised too. One whose y is not finite must be a constant, or
+        # Masked elements are normalised too. One whose y is huge or NaN must be a constant, or
         # even a zero cotangent would make the gradients NaN, as 0 * inf.
         constant_y = lax.stop_gradient(compute_preactivation(has_elements))
-        is_differentiable = inputs.mask | jnp.isfinite(constant_y)
+        limit = min(_MAX_DIFFERENTIABLE_OUTPUT, float(jnp.finfo(config.dtype).max))
+        is_differentiable = inputs.mask | (jnp.abs(constant_y) <= limit)
         y = compute_preactivation(has_elements & is_differentiable)
         y = jnp.where(is_differentiable, y, constant_y)
 
     if config.activation is not None:
-        y = activations.apply_fused(config.activation, y)
+        y = activations.ACTIVATIONS[config.activation](y)
     return Outputs(y.astype(config.dtype), residual_out)
 
 

@@ -133,7 +133,7 @@ def clip_magnitude(magnitude: Array) -> Array:
 
 
 def upcast_rounded(value: Array, dtype: np.dtype) -> Array:
-    """Converts `value` to the wider `dtype`, such that every use of the result sees one value.
+    """Converts `value` to `dtype`, such that every use of the result sees one value.
 
     XLA repeats the computation of an operand in each fusion that needs it. There it may skip the
     rounding to bfloat16, or contract a product such as `u * 0.1` with the subtraction of the shift

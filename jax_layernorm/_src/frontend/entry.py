@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 
 from jax_layernorm._src.backends import dispatch
 from jax_layernorm._src.backends.xla import across_devices
-from jax_layernorm._src.core import activations, reference
+from jax_layernorm._src.core import activations, reference, statistics
 from jax_layernorm._src.core.operands import (
     MAX_MODERATE_EPSILON,
     MIN_MODERATE_EPSILON,
@@ -194,10 +194,13 @@ def _can_fuse_residual(options: CallOptions, inputs: Inputs[Array]) -> bool:
 
 def _add_residual(options: CallOptions, x: Array, residual: Array) -> Array:
     total = x + residual
-    if total.dtype.itemsize == 1 and options.implementations != REFERENCE:
-        # Without the barrier, XLA would normalise the sum from before its rounding to float8.
-        total = lax.optimization_barrier(total)
-    return total
+    if total.dtype.itemsize > 1 or not jnp.issubdtype(total.dtype, jnp.floating):
+        return total
+    # XLA would otherwise normalise the sum from before its rounding to float8.
+    if options.implementations == REFERENCE:
+        return statistics.upcast_rounded(total, total.dtype)  # The reference has no barrier.
+    rounded: Array = lax.optimization_barrier(total)
+    return rounded
 
 
 def _choose_dtypes(options: CallOptions, inputs: Inputs[Array]) -> tuple[np.dtype, np.dtype]:

@@ -13,28 +13,34 @@ ACTIVATIONS = pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.silu])
 
 
 def assert_fused_equals_separate(activation, arguments, dy, **options):
-    fused = partial(ln.layer_norm, activation=activation, **options)
+    """Compares y, its tangent and the gradients, and returns the fused layer's y and dx.
 
-    def separate(*arguments):
+    `arguments` are x, scale and bias. `dy` and its first two rows also serve as their tangents.
+    """
+    apply_fused = partial(ln.layer_norm, activation=activation, **options)
+
+    def apply_separate(*arguments):
         return activation(ln.layer_norm(*arguments, **options))
 
+    @partial(jax.jit, static_argnums=0)
     def differentiate(layer, arguments, dy):
-        y, pullback = jax.vjp(layer, *arguments)
+        training_y, pullback = jax.vjp(layer, *arguments)
         _, tangent = jax.jvp(layer, arguments, (dy, dy[0], dy[1]))
-        return layer(*arguments), y, tangent, pullback(dy)
+        return layer(*arguments), training_y, tangent, pullback(dy)
 
-    results = [jax.jit(partial(differentiate, f))(arguments, dy) for f in (fused, separate)]
-    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), *results)
-    return jax.device_get(results[0])
+    actual = differentiate(apply_fused, arguments, dy)
+    expected = differentiate(apply_separate, arguments, dy)
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), actual, expected)
+    y, _, _, (dx, _, _) = jax.device_get(actual)
+    return y, dx
 
 
 @ACTIVATIONS
 def test_a_bias_that_is_not_finite(activation, implementation):
     bias = np.float32([-np.inf, np.inf, np.nan, *draw_normal(61)])
     arguments = draw_normal((3, 64)), draw_normal(64, seed=1), bias
-    y, *_, (dx, _, _) = assert_fused_equals_separate(
-        activation, arguments, draw_normal((3, 64), seed=2), implementation=implementation
-    )
+    dy = draw_normal((3, 64), seed=2)
+    y, dx = assert_fused_equals_separate(activation, arguments, dy, implementation=implementation)
     if activation is jax.nn.relu:
         np.testing.assert_array_equal(y[0, :3], [0, np.inf, np.nan])
         assert np.isfinite(dx).all()
@@ -57,9 +63,9 @@ def test_masked_padding_that_overflows(activation, implementation):
     mask = np.arange(64) >= 5
     arguments = x, np.full(64, 8, np.float32), draw_normal(64, seed=1)
     dy = draw_normal(x.shape, seed=2) * mask[None]
-    y, *_, (dx, _, _) = assert_fused_equals_separate(
+    y, dx = assert_fused_equals_separate(
         activation, arguments, dy, mask=mask, implementation=implementation
     )
+    assert np.isfinite(dx).all()
     if activation is jax.nn.relu:
         np.testing.assert_array_equal(y[0, :4], [0, np.inf, 0, np.inf])
-        assert np.isfinite(dx).all()

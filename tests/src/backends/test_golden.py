@@ -1,4 +1,4 @@
-"""Against what real mlpack computes, and against finite differences."""
+"""Compares every back end with outputs recorded from mlpack, and with finite differences."""
 
 import json
 from functools import partial
@@ -23,27 +23,30 @@ pytestmark = [
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 @pytest.mark.xla_for("cuda")
 def test_equals_mlpack(case, axis, implementation):
-    layout = np.transpose if axis == 0 else np.asarray
-    x, dy = layout(case["input"]), layout(case["gy"])
-    gamma, beta = np.array(case["gamma"]), np.array(case["beta"])
+    orient = np.transpose if axis == 0 else np.asarray
+    x = orient(case["input"])
+    dy = orient(case["gy"])
+    gamma = np.array(case["gamma"])
+    beta = np.array(case["beta"])
     y, dx, dgamma, dbeta = run_vjp(
         x, gamma, beta, dy, axis=axis, epsilon=case["eps"], implementation=implementation
     )
     mean, variance = ln.moments(x, axis)
-    ours = {
-        "output": layout(y),
+    actual = {  # the keys are mlpack's names
+        "output": orient(y),
         "mean": mean,
         "variance": variance,
-        "g": layout(dx),
+        "g": orient(dx),
         "gradient": np.concatenate([dgamma, dbeta]),
     }
-    for name, value in ours.items():
-        # The recorded error of mlpack itself is rounded to two digits.
-        allowed = 1.1 * case["max_abs_error_vs_exact"][name] + 1e-13 * np.abs(case[name]).max()
-        np.testing.assert_allclose(value, case[name], rtol=0, atol=allowed, err_msg=name)
+    for name, value in actual.items():
+        # The factor 1.1 allows for the rounding of mlpack's recorded error to two digits.
+        mlpack_error = 1.1 * case["max_abs_error_vs_exact"][name]
+        tolerance = mlpack_error + 1e-13 * np.abs(case[name]).max()
+        np.testing.assert_allclose(value, case[name], rtol=0, atol=tolerance, err_msg=name)
     for name, rounded in case.get("unit_test_expected", {}).items():
         if name != "note":
-            np.testing.assert_allclose(ours[name], rounded, rtol=0, atol=1e-4)
+            np.testing.assert_allclose(actual[name], rounded, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("center", [True, False])

@@ -1,4 +1,4 @@
-"""Inputs on which common LayerNorms go wrong: every back end, default settings."""
+"""Tests every back end, with default settings, on inputs that common LayerNorms get wrong."""
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,9 @@ def axis(request):
     return request.param
 
 
-def batch(sample, axis, dtype=F32):
-    """Twenty copies of a sample, each rotated by one more place, along `axis`."""
-    x = np.stack([np.roll(sample, shift) for shift in range(20)]).astype(dtype)
+def build_batch(sample, axis):
+    """Returns 20 rotations of `sample` in float32, with the features along `axis`."""
+    x = np.stack([np.roll(sample, shift) for shift in range(20)]).astype(F32)
     return x if axis == -1 else x.T
 
 
@@ -38,7 +38,7 @@ def batch(sample, axis, dtype=F32):
     ids=["40000", "1000", "-1e6", "3", "one_ulp_apart", "offset_and_zero", "outlier"],
 )
 def test_large_offset(sample, axis, implementation):
-    assert_matches_reference(batch(sample, axis), implementation, axis=axis)
+    assert_matches_reference(build_batch(sample, axis), implementation, axis=axis)
 
 
 @pytest.mark.parametrize("step", [1, 1e5])
@@ -58,60 +58,65 @@ def test_constant_sample_gives_exactly_the_bias(axis, implementation):
 
 
 @pytest.mark.parametrize("center", [True, False])
-@pytest.mark.parametrize("size", [1e14, 1e19, 1e30])
-def test_huge_values(size, center, axis, implementation):
-    x = batch(np.tile([1, -1, 2, -2], 16) * size, axis)
+@pytest.mark.parametrize("magnitude", [1e14, 1e19, 1e30])
+def test_huge_values(magnitude, center, axis, implementation):
+    x = build_batch(np.tile([1, -1, 2, -2], 16) * magnitude, axis)
     assert_matches_reference(x, implementation, axis=axis, center=center)
-    assert_matches_reference(x + F32(1000 * size), implementation, axis=axis, center=center)
+    assert_matches_reference(x + F32(1000 * magnitude), implementation, axis=axis, center=center)
 
 
 @pytest.mark.parametrize("center", [True, False])
 @pytest.mark.parametrize(
-    ("size", "upstream", "epsilon"),
+    ("magnitude", "dy_magnitude", "epsilon"),
     [(1e11, 1e28, 1e-8), (1e-12, 1e-28, 0), (1e30, 1e30, 1e-8), (1e-30, 1e-30, 0)],
 )
-def test_dy_times_x_outside_the_range(size, upstream, epsilon, center, axis, implementation):
-    x, dy = batch(draw_normal(64) * size, axis), batch(draw_normal(64, seed=1) * upstream, axis)
+def test_dy_times_x_outside_the_range(
+    magnitude, dy_magnitude, epsilon, center, axis, implementation
+):
+    x = build_batch(draw_normal(64) * magnitude, axis)
+    dy = build_batch(draw_normal(64, seed=1) * dy_magnitude, axis)
     assert_matches_reference(x, implementation, dy=dy, axis=axis, epsilon=epsilon, center=center)
 
 
-@pytest.mark.parametrize("rest", [0, 1000, 1e-20, 1e25])
-def test_the_start_of_a_sample_says_little_of_the_rest(rest, axis, implementation):
-    x = np.r_[np.full(96, 3.0), rest * (1 + draw_normal(672) / 1000)]
-    assert_matches_reference(batch(x, axis), implementation, axis=axis)
+@pytest.mark.parametrize("tail_mean", [0, 1000, 1e-20, 1e25])
+def test_a_sample_whose_first_elements_are_unrepresentative(tail_mean, axis, implementation):
+    x = np.r_[np.full(96, 3.0), tail_mean * (1 + draw_normal(672) / 1000)]
+    assert_matches_reference(build_batch(x, axis), implementation, axis=axis)
 
 
 def test_values_spanning_the_whole_float32_range(axis, implementation):
-    x = batch(np.r_[np.full(63, 3.3e38), -3.3e38], axis)
+    x = build_batch(np.r_[np.full(63, 3.3e38), -3.3e38], axis)
     y = ln.layer_norm(x, axis=axis, implementation=implementation)
     assert_close(y, mlpack(x, np.ones(64), np.zeros(64), x, axis)[0])
 
 
-@pytest.mark.parametrize(("size", "epsilon"), [(1e-30, 0), (1e-20, 0), (1e-30, 1e-8), (1e-4, 1e-8)])
-def test_tiny_values(size, epsilon, axis, implementation):
+@pytest.mark.parametrize(
+    ("magnitude", "epsilon"), [(1e-30, 0), (1e-20, 0), (1e-30, 1e-8), (1e-4, 1e-8)]
+)
+def test_tiny_values(magnitude, epsilon, axis, implementation):
     assert_matches_reference(
-        batch(draw_normal(64) * size, axis), implementation, axis=axis, epsilon=epsilon
+        build_batch(draw_normal(64) * magnitude, axis), implementation, axis=axis, epsilon=epsilon
     )
 
 
-@pytest.mark.parametrize(("size", "upstream"), [(1e-30, 1), (1.2e7, 1e-6)])
-def test_a_mean_of_exactly_zero(size, upstream, implementation):
-    x = batch(np.tile([size, -size], 32), -1)
-    assert_matches_reference(x, implementation, dy=draw_normal(x.shape) * F32(upstream), epsilon=0)
+@pytest.mark.parametrize(("magnitude", "dy_magnitude"), [(1e-30, 1), (1.2e7, 1e-6)])
+def test_a_mean_of_exactly_zero(magnitude, dy_magnitude, implementation):
+    x = build_batch(np.tile([magnitude, -magnitude], 32), -1)
+    assert_matches_reference(
+        x, implementation, dy=draw_normal(x.shape) * F32(dy_magnitude), epsilon=0
+    )
 
 
-@pytest.mark.parametrize("size", [2.0**1000, 2.0**-900])
+@pytest.mark.parametrize("magnitude", [2.0**1000, 2.0**-900])
 @pytest.mark.no_gpu_kernel("float64")
-def test_float64_extremes(size, implementation, x64):
-    x, scale, dy = (
-        draw_normal((3, 64), np.float64),
-        np.ones(64),
-        draw_normal((3, 64), np.float64, 1),
-    )
-    y, dx, *_ = run_vjp(x * size, scale, scale, dy, epsilon=0, implementation=implementation)
+def test_float64_extremes(magnitude, implementation, x64):
+    x = draw_normal((3, 64), np.float64)
+    scale = np.ones(64)
+    dy = draw_normal((3, 64), np.float64, seed=1)
+    y, dx, *_ = run_vjp(x * magnitude, scale, scale, dy, epsilon=0, implementation=implementation)
     expected_y, expected_dx, *_ = mlpack(x, scale, scale, dy, epsilon=0)
     assert_close(y, expected_y, 1e-13)
-    assert_close(dx * size, expected_dx, 1e-13)
+    assert_close(dx * magnitude, expected_dx, 1e-13)
 
 
 def test_float16_zeros_and_values_whose_squares_overflow(implementation):
@@ -129,26 +134,32 @@ def test_narrow_output_of_wide_input(implementation):
 
 @pytest.mark.no_gpu_kernel("too few features")
 def test_one_feature(implementation):
-    x, scale, bias, dy = F32([[1e6], [0.3]]), F32([1.7]), F32([0.3]), F32([[0.7], [1.1]])
+    x = F32([[1e6], [0.3]])
+    scale = F32([1.7])
+    bias = F32([0.3])
+    dy = F32([[0.7], [1.1]])
     y, dx, dscale, dbias = run_vjp(x, scale, bias, dy, implementation=implementation)
     np.testing.assert_array_equal(y, [bias, bias])
-    assert not dx.any() and not dscale.any()
+    assert not dx.any()
+    assert not dscale.any()
     assert_close(dbias, dy.sum(0))
 
 
-@pytest.mark.parametrize(("features", "center"), [(2, True), (1, False)])
+@pytest.mark.parametrize(("feature_count", "center"), [(2, True), (1, False)])
 @pytest.mark.no_gpu_kernel("too few features")
-def test_one_degree_of_freedom(features, center, implementation):
+@pytest.mark.no_reference("its dx cancels; core/test_reference.py tests the bound that it meets")
+def test_one_degree_of_freedom(feature_count, center, implementation):
     assert_matches_reference(
-        draw_normal((20, features)) * 3, implementation, center=center, epsilon=1e-7
+        draw_normal((20, feature_count)) * 3, implementation, center=center, epsilon=1e-7
     )
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [(4096, jnp.bfloat16), (1025, F32), (0, F32)])
-def test_bias_gradient_counts_every_row(rows, dtype, implementation):
-    x, parameter = draw_normal((rows, 64), dtype), draw_normal(64, dtype)
+@pytest.mark.parametrize(("row_count", "dtype"), [(4096, jnp.bfloat16), (1025, F32), (0, F32)])
+def test_bias_gradient_counts_every_row(row_count, dtype, implementation):
+    x = draw_normal((row_count, 64), dtype)
+    parameter = draw_normal(64, dtype)
     *_, dbias = assert_matches_reference(x, implementation, parameter, parameter, np.ones_like(x))
-    np.testing.assert_array_equal(dbias, np.full(64, rows))
+    np.testing.assert_array_equal(dbias, np.full(64, row_count))
 
 
 @pytest.mark.large
@@ -176,7 +187,7 @@ def test_a_million_samples_do_not_drift(axis, implementation):
 @pytest.mark.large
 @pytest.mark.parametrize("shape", [(1, 4_000_001), (300_001, 16)], ids=["rows", "columns"])
 @pytest.mark.no_gpu_kernel("too many features")
-@pytest.mark.xla_for("tpu")  # the CPU would add up the GPU's joint sums one by one
+@pytest.mark.xla_for("tpu")  # a CPU runs the GPU form's variadic sums serially, so they drift
 def test_a_very_wide_sample_does_not_drift(shape, implementation):
     x = np.where(draw_normal(shape) > 0, F32(0.7), F32(0.1))
     assert_matches_reference(x, implementation, axis=int(np.argmax(shape)))
@@ -184,12 +195,13 @@ def test_a_very_wide_sample_does_not_drift(shape, implementation):
 
 @pytest.mark.large
 @pytest.mark.no_gpu_kernel("too many features")
-@pytest.mark.xla_for("tpu")  # the CPU would add up the GPU's joint sums one by one
+@pytest.mark.xla_for("tpu")  # a CPU runs the GPU form's variadic sums serially, so they drift
 def test_a_wide_sample_that_starts_far_from_its_mean(implementation):
     x = draw_normal((3, 32768)) + F32(np.arange(32768) < 1024) * 1000
     assert_matches_reference(x, implementation)
 
 
+# Each entry has a dtype, a value, and increments that are lost when they are added to that value.
 ROUNDED_SUMS = {
     "bfloat16": (jnp.bfloat16, 256, [0, 0.25, 0.5, 0.75]),
     "float16": (jnp.float16, 2048, [0, 0.25, 0.5, 0.75]),
@@ -198,20 +210,22 @@ ROUNDED_SUMS = {
 
 
 @pytest.mark.parametrize("kind", ROUNDED_SUMS)
-def test_the_total_is_normalised_as_it_is_returned(kind, implementation):
-    dtype, level, steps = ROUNDED_SUMS[kind]
-    x, residual = jnp.full(64, level, dtype), jnp.asarray(steps * 16, dtype)
-    y, total = ln.add_layer_norm(x, residual, implementation=implementation)
-    np.testing.assert_array_equal(total, x)
+def test_residual_out_is_normalised_as_it_is_returned(kind, implementation):
+    dtype, value, increments = ROUNDED_SUMS[kind]
+    x = jnp.full(64, value, dtype)
+    residual = jnp.asarray(increments * 16, dtype)
+    y, residual_out = ln.add_layer_norm(x, residual, implementation=implementation)
+    np.testing.assert_array_equal(residual_out, x)
     assert not y.any()
 
 
 @pytest.mark.parametrize("mask", [None, np.arange(64) > 0], ids=["plain", "masked"])
 @pytest.mark.parametrize("kind", ["bfloat16", "float16"])
-def test_xla_rounds_a_sum_that_it_fuses(kind, mask):
-    dtype, level, steps = ROUNDED_SUMS[kind]
-    terms = jnp.full(64, level, dtype), jnp.asarray(steps * 16, dtype)
-    options = {"mask": mask, "implementation": "xla"}
+@pytest.mark.parametrize("implementation", ["xla", "reference"])
+def test_xla_rounds_a_sum_that_it_fuses(kind, mask, implementation):
+    dtype, value, increments = ROUNDED_SUMS[kind]
+    terms = jnp.full(64, value, dtype), jnp.asarray(increments * 16, dtype)
+    options = {"mask": mask, "implementation": implementation}
     assert not ln.add_layer_norm(*terms, **options)[0].any()
     assert not jax.jit(lambda a, b: ln.layer_norm(a + b, **options))(*terms).any()
 
@@ -227,19 +241,22 @@ def test_zero_in_scale(implementation):
 
 
 @pytest.mark.parametrize("dtype", [F32, jnp.bfloat16, np.float16])
-@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
-def test_a_bad_sample_leaves_the_others_unchanged(poison, dtype, axis, implementation):
-    x, dy, scale = draw_normal((64, 64), dtype), draw_normal((64, 64), dtype, 1), draw_normal(64)
-    poisoned = x.copy()
-    poisoned[7, 7] = poison
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_nonfinite_sample_leaves_the_others_unchanged(value, dtype, axis, implementation):
+    x = draw_normal((64, 64), dtype)
+    dy = draw_normal((64, 64), dtype, seed=1)
+    scale = draw_normal(64)
+    nonfinite_x = x.copy()
+    nonfinite_x[7, 7] = value
     options = {"axis": axis, "implementation": implementation}
-    clean, dirty = jax.device_get(
-        [run_vjp(a, scale, scale, dy, **options)[:2] for a in (x, poisoned)]
-    )
-    other = 0 if axis == -1 else 1
-    for before, after in zip(clean, dirty, strict=True):
-        np.testing.assert_array_equal(np.delete(before, 7, other), np.delete(after, 7, other))
-        assert np.isnan(np.take(after, 7, other)).all()
+    finite_results = jax.device_get(run_vjp(x, scale, scale, dy, **options)[:2])
+    nonfinite_results = jax.device_get(run_vjp(nonfinite_x, scale, scale, dy, **options)[:2])
+    sample_axis = 0 if axis == -1 else 1
+    for expected, actual in zip(finite_results, nonfinite_results, strict=True):
+        np.testing.assert_array_equal(
+            np.delete(actual, 7, sample_axis), np.delete(expected, 7, sample_axis)
+        )
+        assert np.isnan(np.take(actual, 7, sample_axis)).all()
 
 
 def test_the_same_call_gives_the_same_bits(implementation):
@@ -264,7 +281,8 @@ def test_moments(x):
 
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
 def test_integers_that_differ_in_bits_that_float32_drops(dtype):
-    info, steps = np.iinfo(dtype), np.arange(4, dtype=dtype)
+    info = np.iinfo(dtype)
+    steps = np.arange(4, dtype=dtype)
     x = np.stack([info.max - steps[::-1], info.min + steps])
     expected = np.array([[-1.34164, -0.44721, 0.44721, 1.34164]] * 2)
     with jax.enable_x64(info.bits == 64):

@@ -1,7 +1,8 @@
-"""Every pair of options, on every back end, against float64 NumPy and with strict promotion.
+"""Tests every pair of options on every back end, against float64 NumPy and with strict promotion.
 
-Each case compiles two CPU kernels of its own. The number of cases is about the product of the two
-largest numbers of levels, so a new factor costs less than a fifth level.
+A *factor* is an option, and its *levels* are the values that are tried. A case has one level of
+each factor, and compiles two CPU kernels. The number of cases is about the product of the two
+largest level counts, so adding a factor costs less than adding a fifth level to one.
 """
 
 import math
@@ -18,7 +19,7 @@ from reference import assert_close, draw_normal, mlpack
 
 import jax_layernorm as ln
 
-# The axes of x: examples, rows, heads, and the two that hold the features.
+# Each letter is an axis of x: e for examples, r for rows, h for heads, and f and g for features.
 LAYOUTS = {"trailing": "erhfg", "inner": "ehfgr", "scattered": "efrhg"}
 SIZES = {
     "small": {"e": 2, "r": 7, "h": 3, "f": 9, "g": 8},
@@ -27,7 +28,7 @@ SIZES = {
 }
 PARAMETER_AXES = {"shared": "fg", "per_head": "hfg", "per_example": "efg", "per_sample": "erhfg"}
 MASK_AXES = {"no_mask": None, "full_mask": "erhfg", "broadcast_mask": "ef"}
-# Of x and the residual, of the parameters, and of y.
+# Each tuple has the dtype of x and the residual, the parameters' dtype, and the dtype of y.
 DTYPES = {
     "float32": ("float32", "float32", "float32"),
     "bfloat16": ("bfloat16", "bfloat16", "bfloat16"),
@@ -48,7 +49,8 @@ FACTORS = {
     "mean": ["zero_mean", "large_mean"],
     "scale_offset": ["no_offset", "offset"],
 }
-# The CPU kernel has heads only in the trailing layout, so pairs would not cross them with threads.
+# The CPU kernel handles parameters for each head only in the trailing layout, so pairs of levels
+# alone would not combine each shape of parameters with each way of dividing work between threads.
 THREADED_TRIPLES = [
     {"layout": "trailing", "parameter_axes": axes, "size": size}
     for axes, size in product(PARAMETER_AXES, ["many_samples", "wide_samples"])
@@ -73,6 +75,7 @@ def strict_promotion(case):
 
 
 def get_shape(case, full_axes="erhfg"):
+    """Returns the shape of x, with size 1 along the axes that `full_axes` does not name."""
     sizes = SIZES[case["size"]]
     return tuple(sizes[axis] if axis in full_axes else 1 for axis in LAYOUTS[case["layout"]])
 
@@ -112,7 +115,7 @@ def draw_arguments(case):
 
 
 def add_residual(inputs):
-    """Rounded to the dtype of x."""
+    """Returns x plus any residual, rounded to the dtype of x."""
     return inputs["x"] + inputs["residual"] if "residual" in inputs else inputs["x"]
 
 
@@ -173,7 +176,7 @@ def lower_step(case, implementation, arguments):
     return jax.jit(partial(run_step, options)).lower(*arguments)
 
 
-def check_case(case, implementation):
+def assert_case_matches_reference(case, implementation):
     arguments = draw_arguments(case)
     inputs, _, cotangents = arguments
     expected_outputs, expected_gradients = compute_expected(case, *arguments)
@@ -190,15 +193,15 @@ def check_case(case, implementation):
 
 @parametrize_cases(CASES)
 @pytest.mark.xla_for("cuda", "tpu")
-@pytest.mark.no_gpu_kernel("the next test has the levels that it supports")
+@pytest.mark.no_gpu_kernel("the next test runs the GPU kernel, on the levels that it supports")
 def test_outputs_and_gradients(case, implementation, strict_promotion, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    check_case(case, implementation)
+    assert_case_matches_reference(case, implementation)
 
 
 @parametrize_cases(GPU_KERNEL_CASES)
 def test_outputs_and_gradients_on_the_gpu_kernel(case, gpu_kernels, strict_promotion):
-    check_case(case, "mosaic_gpu")
+    assert_case_matches_reference(case, "mosaic_gpu")
 
 
 @parametrize_cases([case for case in CASES if case["size"] == "wide_samples"])

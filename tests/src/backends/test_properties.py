@@ -1,4 +1,4 @@
-"""Seeded random calls against mlpack's equations, on every back end."""
+"""Compares seeded random calls with mlpack's equations, and bounds the memory that they keep."""
 
 from functools import partial
 
@@ -18,7 +18,7 @@ import jax_layernorm as ln
 
 
 @pytest.mark.parametrize("seed", range(16))
-@pytest.mark.no_gpu_kernel("mosaic_gpu/test_kernels.py has its own edges")
+@pytest.mark.no_gpu_kernel("mosaic_gpu/test_kernels.py tests the shapes that it supports")
 @pytest.mark.xla_for("cuda")
 @pytest.mark.usefixtures("unoptimized")
 def test_any_rank_and_axes(seed, implementation):
@@ -36,7 +36,7 @@ def test_any_rank_and_axes(seed, implementation):
 @pytest.mark.parametrize("center", [True, False])
 @pytest.mark.xla_for("cuda")
 def test_a_large_epsilon_in_inference(center, implementation):
-    """Without a derivative, XLA has a form of its own for rows on a GPU."""
+    """On a GPU, XLA computes the statistics differently when no derivative is taken."""
     x = draw_normal((5, 64))
     options = {"epsilon": 0.5, "center": center}
     expected, *_ = mlpack(x, np.ones(64), np.zeros(64), x, **options)
@@ -53,14 +53,14 @@ def test_widths_around_the_vector_length(width, dtype, cpu):
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("width", [3, 15, 16, 4097])
-def test_widths_around_xla_s_threshold_for_exact_statistics(width, dtype):
+def test_widths_around_the_xla_threshold_for_exact_statistics(width, dtype):
     assert_matches_reference(draw_normal((19, width), dtype, width), "xla")
 
 
-@pytest.mark.parametrize("rows", [1, 2, 15, 16, 17, 63, 65, 127, 129, 511, 513, 2049])
+@pytest.mark.parametrize("row_count", [1, 2, 15, 16, 17, 63, 65, 127, 129, 511, 513, 2049])
 @pytest.mark.parametrize("width", [24, 320])
-def test_row_counts_around_the_chunk_size(rows, width, cpu):
-    assert_matches_reference(draw_normal((rows, width), seed=rows), "llvm")
+def test_row_counts_around_the_chunk_size(row_count, width, cpu):
+    assert_matches_reference(draw_normal((row_count, width), seed=row_count), "llvm")
 
 
 @pytest.mark.parametrize(
@@ -68,13 +68,13 @@ def test_row_counts_around_the_chunk_size(rows, width, cpu):
 )
 @pytest.mark.usefixtures("unoptimized")
 def test_optional_parameters(present, axis, implementation):
-    x, dy = draw_normal((64, 64)), draw_normal((64, 64), seed=1)
+    x = draw_normal((64, 64))
+    dy = draw_normal((64, 64), seed=1)
     params = {name: draw_normal(64, seed=2) for name in present}
-    y, pullback = jax.vjp(
-        lambda p, x: ln.apply(p, x, axis=axis, implementation=implementation), params, x
-    )
+    y, pullback = jax.vjp(partial(ln.apply, axis=axis, implementation=implementation), params, x)
     gradients, dx = pullback(dy)
-    scale, bias = params.get("scale", np.ones(64)), params.get("bias", np.zeros(64))
+    scale = params.get("scale", np.ones(64))
+    bias = params.get("bias", np.zeros(64))
     expected = mlpack(x, scale, bias, dy, axis)
     assert_close(y, expected[0])
     assert_close(dx, expected[1])
@@ -87,18 +87,20 @@ def test_optional_parameters(present, axis, implementation):
 def test_a_residual_of_a_wider_dtype(axis, implementation):
     x = draw_normal((72, 192), jnp.bfloat16)
     residual = draw_normal(x.shape, seed=1)
-    scale, bias = draw_normal(x.shape[axis], seed=2), draw_normal(x.shape[axis], seed=3)
-    (y, total), pullback = jax.vjp(
-        lambda *a: ln.add_layer_norm(*a, axis=axis, implementation=implementation),
-        *(x, residual, scale, bias),
-    )
-    dy, dtotal = draw_normal(x.shape, y.dtype, 4), draw_normal(x.shape, y.dtype, 5)
-    np.testing.assert_array_equal(total, jnp.add(x, residual))
-    expected_y, dx, dscale, dbias = mlpack(total, scale, bias, dy, axis)
-    dx += dtotal.astype(np.float64)
+    scale = draw_normal(x.shape[axis], seed=2)
+    bias = draw_normal(x.shape[axis], seed=3)
+    layer = partial(ln.add_layer_norm, axis=axis, implementation=implementation)
+    (y, residual_out), pullback = jax.vjp(layer, x, residual, scale, bias)
+    dy = draw_normal(x.shape, y.dtype, seed=4)
+    dresidual_out = draw_normal(x.shape, y.dtype, seed=5)
+    np.testing.assert_array_equal(residual_out, jnp.add(x, residual))
+    expected_y, dx, dscale, dbias = mlpack(residual_out, scale, bias, dy, axis)
+    dx += dresidual_out.astype(np.float64)
     assert_close(y, expected_y)
-    for ours, expected in zip(pullback((dy, dtotal)), (dx, dx, dscale, dbias), strict=True):
-        assert_close(ours, expected)
+    for actual, expected in zip(
+        pullback((dy, dresidual_out)), (dx, dx, dscale, dbias), strict=True
+    ):
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.uint8, np.bool_, jnp.float8_e4m3fn])
@@ -109,41 +111,46 @@ def test_other_input_types(dtype, implementation):
     assert_trees_close(y, expected.astype(dtype) if dtype == jnp.float8_e4m3fn else expected, 0)
 
 
-def test_the_backward_pass_keeps_no_second_tensor(implementation):
-    x, params = jnp.asarray(draw_normal((256, 64))), ln.init(64)
+def count_saved_elements(function, *arguments):
+    """Returns the number of array elements that `function` saves for its backward pass."""
+    _, pullback = jax.eval_shape(partial(jax.vjp, function), *arguments)
+    return sum(leaf.size for leaf in jax.tree.leaves(pullback))
+
+
+@pytest.mark.no_reference("JAX chooses what to save")
+def test_the_backward_pass_saves_no_second_tensor(implementation):
+    x = jnp.asarray(draw_normal((256, 64)))
     layer = partial(ln.apply, implementation=implementation)
-    _, pullback = jax.eval_shape(partial(jax.vjp, layer), params, x)
-    saved = sum(leaf.size for leaf in jax.tree.leaves(pullback))
-    assert x.size <= saved <= x.size + 4 * 256
+    assert x.size <= count_saved_elements(layer, ln.init(64), x) <= x.size + 4 * 256
 
 
-@pytest.mark.parametrize("route", ["mask", "activation", "axis_name"])
-def test_nor_does_any_other_route(route):
+@pytest.mark.parametrize("option", ["mask", "activation", "axis_name"])
+def test_no_option_saves_a_second_tensor(option):
     layer = {
         "mask": partial(ln.layer_norm, mask=np.arange(64) > 3),
         "activation": partial(ln.layer_norm, activation=jax.nn.silu),
         "axis_name": jax.vmap(
             partial(ln.RMSNorm(use_scale=False, axis_name="i").apply, {}), axis_name="i"
         ),
-    }[route]
+    }[option]
     x = jnp.asarray(draw_normal((2, 256, 64)))
-    statistics = 5 * 2 * 256 if route == "axis_name" else 0  # of each part of each sample
-    _, pullback = jax.eval_shape(partial(jax.vjp, layer), x)
-    saved = sum(leaf.size for leaf in jax.tree.leaves(pullback))
-    assert x.size <= saved <= x.size + 4 * 256 + statistics
+    # With axis_name, five statistics are saved for each of the two parts of each sample.
+    statistic_count = 5 * 2 * 256 if option == "axis_name" else 0
+    assert x.size <= count_saved_elements(layer, x) <= x.size + 4 * 256 + statistic_count
 
 
 def test_xla_stores_no_xhat_between_the_passes(cpu):
-    """In a stack of layers, each xhat would be alive in float32 until the backward pass."""
+    """In a stack of layers, each stored xhat would be live in float32 until the backward pass."""
+    x = draw_normal((1024, 256))
 
-    def temporaries(layers):
-        def loss(params, x):
-            for _ in range(layers):
+    def measure_temporary_bytes(layer_count):
+        def compute_loss(params, x):
+            for _ in range(layer_count):
                 x = ln.apply(params, x, implementation="xla")
             return x.astype(jnp.float32).var()
 
-        step = jax.jit(jax.grad(loss)).lower(ln.init(256), x).compile()
+        step = jax.jit(jax.grad(compute_loss)).lower(ln.init(256), x).compile()
         return step.memory_analysis().temp_size_in_bytes
 
-    x = draw_normal((1024, 256))
-    assert temporaries(2) < 3.5 * x.nbytes and temporaries(6) < 7.5 * x.nbytes
+    assert measure_temporary_bytes(layer_count=2) < 3.5 * x.nbytes
+    assert measure_temporary_bytes(layer_count=6) < 7.5 * x.nbytes
