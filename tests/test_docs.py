@@ -33,7 +33,11 @@ def losses(printed):
     return [float(loss) for loss in re.findall(r"loss (\d\S*)", printed)]
 
 
-@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
+# test_frameworks.py says where the snippets of frameworks.md run.
+SNIPPET_PAGES = [page for page in PAGES if snippets(page) and page.name != "frameworks.md"]
+
+
+@pytest.mark.parametrize("page", SNIPPET_PAGES, ids=lambda page: page.name)
 def test_snippets(page, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

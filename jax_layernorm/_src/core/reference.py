@@ -42,8 +42,8 @@ type StatisticsFunction = Callable[[NormConfig, Inputs[Array]], SampleStatistics
 
 def compute_sample_statistics(config: NormConfig, inputs: Inputs[Array]) -> SampleStatistics:
     """Returns the statistics of the elements of `inputs.x` that `inputs.mask` keeps."""
-    x = inputs.x
     mask = inputs.mask
+    x = _select(mask, inputs.x, 0)  # Masked elements may be infinite or NaN.
     if mask is None:
         element_count = jnp.asarray(math.prod(x.shape[axis] for axis in config.axes), x.dtype)
     else:

@@ -154,7 +154,8 @@ def _subtract_maximum_from_digits(
     differences = []
     for digit in digits:
         minimum = digit.dtype.type(jnp.iinfo(digit.dtype).min)
-        maximum = jnp.max(digit, axes, keepdims=True, where=mask, initial=minimum)
+        candidates = digit if mask is None else jnp.where(mask, digit, minimum)
+        maximum = jnp.max(candidates, axes, keepdims=True)  # jax2onnx refuses `where` here.
         if devices is not None:
             maximum = jax.lax.pmax(maximum, **devices._asdict())
         # The signed subtraction may overflow, but its bits are right as an unsigned integer.

@@ -60,7 +60,8 @@ def restore_shape(result: Array, x: Array) -> Array:
         return result
     sharding = jax.typeof(x).sharding
     out_sharding = sharding if any(sharding.spec.partitions) else None
-    return jnp.reshape(result, x.shape, out_sharding=out_sharding)
+    # jax2onnx replaces jnp.reshape with a function that has no out_sharding, but not this method.
+    return result.reshape(x.shape, out_sharding=out_sharding)
 
 
 def canonicalize_axis(name: str, axis: int, shape: Shape) -> int:

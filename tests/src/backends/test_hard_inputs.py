@@ -236,6 +236,17 @@ def test_float16_subnormal_numbers(implementation):
     assert_close(y, mlpack(x, np.ones(64), np.zeros(64), x, epsilon=0)[0])
 
 
+@pytest.mark.no_gpu_kernel("the behaviour is documented only for CPUs")
+def test_float32_subnormal_numbers_count_as_zero(implementation, cpu):
+    subnormal_values = draw_normal((3, 64)) * F32(1e-39)
+    ones = np.ones(64, F32)
+    arguments = subnormal_values, ones, 0 * ones, subnormal_values
+    y, dx, *_ = jax.device_get(run_vjp(*arguments, implementation=implementation))
+    assert subnormal_values.all()
+    assert not y.any()
+    assert not dx.any()
+
+
 def test_zero_in_scale(implementation):
     assert_matches_reference(draw_normal((20, 64)), implementation, scale=F32(np.arange(64) % 3))
 

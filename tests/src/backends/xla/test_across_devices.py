@@ -119,6 +119,7 @@ def test_each_pass_takes_one_collective_outside_the_slow_path(cpu):
     assert len(re.findall(r" (all-gather|all-reduce|reduce-scatter)\(", entry_computation)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_masked", [False, True], ids=["unmasked", "masked"])
 @pytest.mark.parametrize("implementation", ["xla", "xla_for_cuda", "reference"], indirect=True)
 def test_shard_map_at_every_order(implementation, is_masked, cpu):
