@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import re
-import stat
 from pathlib import Path
 
 import jax
@@ -292,10 +291,11 @@ def test_links_and_permissions_survive(tmp_path):
     link = tmp_path / "latest.bin"
     target.write_bytes(EXISTING_LAYER)
     target.chmod(0o640)
+    expected_mode = target.stat().st_mode  # Windows keeps only some of those bits.
     link.symlink_to(target.name)
     mlpack.save(link, PARAMS)
     assert link.is_symlink()
-    assert stat.S_IMODE(target.stat().st_mode) == 0o640
+    assert target.stat().st_mode == expected_mode
     assert get_bits(mlpack.load(link).params) == get_bits(PARAMS)
 
 
