@@ -22,7 +22,11 @@ SHAPES = ("box", "plus", "cross")
 
 
 def create_images():
-    """Each shape, five pixels wide, at each position: (shape, position, row, column)."""
+    """Draws each shape, five pixels wide, at each position.
+
+    Returns:
+        Pixels of -1 and 1, with the axes (shape, position, row, column).
+    """
     i, j = np.abs(np.mgrid[-2:3, -2:3])
     patterns = np.stack([np.maximum(i, j) == 2, i * j == 0, i == j])
     corner = np.pad(patterns, [(0, 0), (0, IMAGE_SIZE - 5), (0, IMAGE_SIZE - 5)])
@@ -32,7 +36,7 @@ def create_images():
 
 
 def apply_ada_ln(x, condition):
-    """Each example has its own scale and shift, of shape (batch, 1, width)."""
+    """Normalises x with a scale and a shift, of shape (batch, 1, width), from `condition`."""
     modulation = nn.Dense(2 * WIDTH, kernel_init=nn.initializers.zeros)(condition)
     scale, shift = jnp.split(modulation[:, None], 2, axis=-1)
     return ln.layer_norm(x, scale, shift, scale_offset=1.0, epsilon=1e-6)
@@ -50,7 +54,10 @@ class Block(nn.Module):
 
 
 class Denoiser(nn.Module):
-    """Recovers an image from a blend that is all noise at time 0. Each row is a token."""
+    """Predicts an image from a blend of it with noise. Each row of pixels is a token.
+
+    The blend is pure noise at time 0, and the clean image at time 1.
+    """
 
     layer_count: int
 
@@ -63,7 +70,7 @@ class Denoiser(nn.Module):
         x = nn.Dense(WIDTH)(noisy) + row_embedding
         for _ in range(self.layer_count):
             x = Block()(x, condition)
-        # Stored as an offset, the scale is pulled to one by weight decay, and not to zero.
+        # The scale is stored as an offset from one, so weight decay moves it to one, not zero.
         return nn.Dense(IMAGE_SIZE)(ln.RMSNorm(scale_offset=1.0)(x))
 
 
@@ -79,7 +86,8 @@ def main(steps, layer_count):
         shape, position = (rng.integers(size, size=BATCH_SIZE) for size in data.shape[:2])
         image = data[shape, position]
         start = draw_noise(BATCH_SIZE)
-        time = rng.random(BATCH_SIZE, np.float32) ** 2  # the noisiest blends decide what is drawn
+        # Early times are sampled more often, because they determine which shape is drawn.
+        time = rng.random(BATCH_SIZE, np.float32) ** 2
         return (start + time[:, None, None] * (image - start), time, shape), image
 
     optimizer = optax.adamw(optax.cosine_onecycle_schedule(steps, 5e-3, pct_start=0.1))
@@ -99,6 +107,7 @@ def main(steps, layer_count):
         if step in (1, steps) or step % 250 == 0:
             print(f"step {step:4d}/{steps}  loss {loss:.3f}", flush=True)
 
+    # Generate each shape twice, in 32 Euler steps from noise towards the predicted image.
     shape = np.arange(len(SHAPES)).repeat(2)
     x = draw_noise(len(shape))
     predict = jax.jit(model.apply)

@@ -60,7 +60,7 @@ def load_variables() -> VariableDict:
             path = ["_".join(path[:2]), "_".join(path[2:])]
         if leaf == "weight":
             leaf = {"ln": "scale", "wt": "embedding", "wp": "embedding"}.get(path[-1][:2], "kernel")
-        if path[-1] != "attn":  # a stored causal mask
+        if path[-1] != "attn":  # The checkpoint stores a causal mask under that name.
             params[*path, leaf] = jnp.asarray(value)
     return {"params": unflatten_dict(params)}
 

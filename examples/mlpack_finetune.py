@@ -1,4 +1,4 @@
-"""Fine-tune the last LayerNorm of a network that mlpack saved, and write it back for mlpack.
+"""Fine-tunes the last LayerNorm of a network that mlpack saved, and writes it back for mlpack.
 
 python examples/mlpack_finetune.py [OUTPUT.json]
 
