@@ -190,8 +190,12 @@ def _get_output_dtype(layer: FlaxNorm, inputs: Inputs[Any]) -> DTypeLike | None:
     if layer.dtype is not None:
         dtype: DTypeLike = layer.dtype
         return dtype
-    operands = (inputs.x, inputs.residual, inputs.scale, inputs.bias)
-    dtype = jnp.result_type(*(value for value in operands if value is not None))
+    operands = [inputs.x, inputs.residual, inputs.scale, inputs.bias]
+    operands = [value for value in operands if value is not None]
+    dtype = inputs.x.dtype
+    # `jnp.result_type` would take a seventh of a small eager call, and is rarely needed.
+    if any(getattr(value, "dtype", None) is not dtype for value in operands):
+        dtype = jnp.result_type(*operands)
     return dtype if jnp.issubdtype(dtype, jnp.inexact) else None
 
 

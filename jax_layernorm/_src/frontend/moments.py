@@ -16,7 +16,7 @@ from jax_layernorm._src.primitives import reduced_axes
 
 def compute_moments(x: AnyArray, axes: tuple[int, ...]) -> tuple[Array, Array]:
     """Returns the mean and the variance of the user's `x` along `axes`, which are dropped."""
-    converted = integers.convert_wrapping_samples(x, axes)
+    converted = integers.convert_wrapping_samples(x, axes) if integers.is_narrowed(x) else None
     if converted is None:
         mean, variance = _moments(x, axes)
     else:
