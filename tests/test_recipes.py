@@ -20,12 +20,13 @@ WEIGHT = draw_normal(256, jnp.bfloat16, seed=1)
 
 
 @pytest.fixture(autouse=True)
-def default_rank_promotion():
+def allow_rank_promotion():
     with jax.numpy_rank_promotion("allow"):
         yield
 
 
 def load_recipe(name):
+    """Returns the function `name`, as the page defines it."""
     names = {"ln": ln}
     exec(re.search(rf"```python\n(def {name}\(.*?)```", PAGE.read_text(), re.DOTALL)[1], names)
     return names[name]
@@ -37,7 +38,11 @@ def normalize_in_float32(x):
 
 
 def get_mismatch_rate(actual, expected):
-    """Another order of summation changes a rounding to bfloat16 in very few elements."""
+    """Returns the fraction of elements that differ.
+
+    Between two layers that round at the same step, only the order of summation differs. That
+    changes the bfloat16 result of very few elements.
+    """
     assert_trees_close(actual, expected)
     return np.mean(np.asarray(actual) != expected)
 
@@ -56,7 +61,10 @@ def test_gemma_rounds_after_the_scale():
 
 
 @pytest.mark.parametrize("group_count", [1, 3, 6])
-def test_group_norm(group_count):
+def test_group_norm_in_pytorch_s_layout(group_count):
+    def apply_ours(x, weight, bias, group_count):
+        return ln.group_norm(x, group_count, weight, bias, channel_axis=1, epsilon=1e-5)
+
     def apply_flax(x, weight, bias, group_count):
         variables = {"params": {"scale": weight, "bias": bias}}
         y = nn.GroupNorm(group_count, epsilon=1e-5).apply(variables, jnp.moveaxis(x, 1, -1))
@@ -68,4 +76,4 @@ def test_group_norm(group_count):
         return y, pullback(dy)
 
     run_step = jax.jit(run_step, static_argnums=0)
-    assert_trees_close(run_step(load_recipe("apply_group_norm")), run_step(apply_flax))
+    assert_trees_close(run_step(apply_ours), run_step(apply_flax))

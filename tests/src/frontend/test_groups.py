@@ -145,6 +145,18 @@ def test_the_defaults_match_flax():
     assert_trees_close(y, jax.nn.silu(2 * expected).astype(jnp.float16))
 
 
+@parametrize_implementations
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.silu], ids=["relu", "silu"])
+def test_a_fused_activation(activation, name):
+    dy = draw_normal(X.shape, seed=3)
+    options = (("activation", activation), ("implementation", name))
+    actual = run_step(X, SCALE, BIAS, dy, group_count=3, options=options)
+    y, pullback = jax.vjp(activation, np.float32(compute_expected(X, 3, SCALE, BIAS, dy)[0]))
+    _, *gradients = compute_expected(X, 3, SCALE, BIAS, *pullback(dy))
+    for arguments in zip(actual, (y, *gradients), strict=True):
+        assert_close(*arguments)
+
+
 def test_an_unfused_activation_sees_the_shape_of_x():
     y = ln.group_norm(X, 3, activation=lambda y: y * SCALE[None, None, None])
     assert_trees_close(y, ln.group_norm(X, 3, SCALE))
