@@ -1,6 +1,9 @@
 """Subroutines on contiguous arrays whose length is known only at run time."""
 
 from collections.abc import Iterator
+from typing import Any
+
+import jax
 
 from jax_layernorm._src.llvm import host
 from jax_layernorm._src.llvm.functions import subroutine
@@ -19,6 +22,14 @@ def iterate_elements(count: Scalar) -> Iterator[tuple[Index, int]]:
         yield index, lanes
     with emit_loop(vector_stop, count) as index:
         yield index, 1
+
+
+def load_fields(arrays: Any, index: Index, lanes: int) -> Any:
+    """Loads `lanes` elements at `index` from each Pointer in the pytree `arrays`.
+
+    LLVM deletes the loads whose values are not used.
+    """
+    return jax.tree.map(lambda array: (array + index).load(lanes), arrays)
 
 
 @subroutine

@@ -149,6 +149,13 @@ def minimum(left: Index, right: Index) -> Index:
     return Scalar(call_intrinsic("smin", INT64, to_ir(left), to_ir(right)))
 
 
+def select(condition: Index, if_true: Index, if_false: Index) -> Index:
+    """Returns `if_true` if `condition` is not zero, and `if_false` otherwise."""
+    if isinstance(condition, int):
+        return if_true if condition else if_false
+    return Scalar(get_builder().select(_is_true(condition), to_ir(if_true), to_ir(if_false)))
+
+
 def ceil_div[T: (int, Scalar)](numerator: T, denominator: int) -> T:
     """Divides a non-negative `numerator`, rounding up."""
     return (numerator + (denominator - 1)) // denominator

@@ -1,19 +1,26 @@
-"""Decides which calls the CPU kernels take, and hands them their buffers."""
+"""Decides which calls the CPU kernels support, and passes them their buffers."""
 
+import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 
 import jax
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_layernorm._src.backends.canonical import classify_axes, get_parameter_period, run_canonical
-from jax_layernorm._src.backends.cpu import derivative, kernel
+from jax_layernorm._src.backends.canonical import KernelLayouts, classify_axes, run_canonical
+from jax_layernorm._src.backends.cpu import derivative, kernel, workspace
 from jax_layernorm._src.backends.cpu.addressing import Arguments, Results
-from jax_layernorm._src.backends.cpu.forward import Parameters
-from jax_layernorm._src.backends.cpu.plan import CallShapes, Plan, Variant, plan_call
+from jax_layernorm._src.backends.cpu.block_size import select_block_size
+from jax_layernorm._src.backends.cpu.call_shapes import CallShapes
+from jax_layernorm._src.backends.cpu.channel_axes import find_channel_split
+from jax_layernorm._src.backends.cpu.options import ParameterMode
+from jax_layernorm._src.backends.cpu.schedule import Schedule, create_schedule
+from jax_layernorm._src.backends.cpu.variant import KernelVariant, select_variant
 from jax_layernorm._src.backends.interface import KernelBackend, UnsupportedError
 from jax_layernorm._src.core.operands import (
+    AnyRecord,
     Inputs,
     NormConfig,
     Outputs,
@@ -24,12 +31,16 @@ from jax_layernorm._src.core.operands import (
 )
 from jax_layernorm._src.llvm import ffi, host
 
-_MIN_SLOW_TRANSPOSE_SIZE = 1 << 15  # elements
+# From this many elements, XLA is faster than the kernel together with a transposition of x.
+_MIN_SLOW_TRANSPOSE_SIZE = 1 << 15
 
 
 class CpuBackend(KernelBackend):
+    """The back end that `implementation="llvm"` names."""
+
     def forward(self, inputs: Inputs[Array]) -> Outputs[Array]:
         self.check_supported(inputs)
+        launcher = _create_launcher(self.config, inputs)
 
         def run_kernel(canonical: Inputs[Array]) -> Outputs[Array]:
             describe = partial(ShapeDtypeStruct, get_full_shape(*canonical))
@@ -37,126 +48,168 @@ class CpuBackend(KernelBackend):
             if canonical.residual is not None:
                 dtype = get_residual_out_dtype(canonical.x, canonical.residual)
                 outputs = outputs._replace(residual_out=describe(dtype))
-            shape = get_full_shape(*inputs)
-            period = get_parameter_period(self.config, inputs)
-            return _call_kernel(
-                self.config, shape, Arguments(canonical), Results(outputs), period
-            ).outputs
+            return launcher.call_kernel(Arguments(canonical), Results(outputs)).outputs
 
-        return run_canonical(run_kernel, self.config, inputs, takes_columns=True)
+        return launcher.run_canonical(run_kernel, inputs)
 
     def backward(self, inputs: Inputs[Array], cotangents: Outputs[Array]) -> Inputs[Array]:
         self.check_supported(inputs)
+        launcher = _create_launcher(self.config, inputs, *cotangents)
 
         def run_kernel(canonical: Inputs[Array], incoming: Outputs[Array]) -> Inputs[Array]:
             dx = ShapeDtypeStruct(incoming.y.shape, canonical.x.dtype)
-            results = Results(
-                gradients=Inputs[Shaped](dx, scale=canonical.scale, bias=canonical.bias)
-            )
-            if not self.config.activation:
+            gradients = Inputs[Shaped](dx, scale=canonical.scale, bias=canonical.bias)
+            if not self.config.activation:  # Only an activation's derivative depends on the bias.
                 canonical = canonical._replace(bias=None)
-            shape = get_full_shape(*inputs, *cotangents)
-            return _call_kernel(
-                self.config, shape, Arguments(canonical, incoming), results
-            ).gradients
+            arguments = Arguments(canonical, incoming)
+            return launcher.call_kernel(arguments, Results(gradients=gradients)).gradients
 
-        return run_canonical(run_kernel, self.config, inputs, cotangents, takes_columns=True)
+        return launcher.run_canonical(run_kernel, inputs, cotangents)
 
     def standardize(self, inputs: Inputs[Array]) -> Standardized[Array]:
         self.check_supported(inputs)
         config = NormConfig(self.config.axes, self.config.center, inputs.epsilon.dtype)
+        launcher = _create_launcher(config, inputs)
 
         def run_kernel(canonical: Inputs[Array]) -> Standardized[Array]:
             shape = get_full_shape(*canonical)
             xhat = ShapeDtypeStruct(shape, config.dtype)
             rstd = ShapeDtypeStruct((*shape[:3], 1, shape[4]), config.dtype)
-            expected = Results[Shaped](Outputs(xhat), rstd=rstd)
-            results = _call_kernel(config, get_full_shape(*inputs), Arguments(canonical), expected)
+            result_types = Results[Shaped](Outputs(xhat), rstd=rstd)
+            results = launcher.call_kernel(Arguments(canonical), result_types)
             assert results.rstd is not None
             return Standardized(results.outputs.y, results.rstd)
 
-        return run_canonical(run_kernel, self.config, inputs, takes_columns=True)
+        xhat, rstd = launcher.run_canonical(run_kernel, inputs)
+        # The kernel gives each channel of a sample a copy of the sample's rstd.
+        first_channel = [slice(1 if axis in config.axes else None) for axis in range(rstd.ndim)]
+        return Standardized(xhat, rstd[tuple(first_channel)])
 
     def differentiate(self, standardized: Standardized[Array], directions: list[Array]) -> Array:
-        self.check_supported(Inputs(x=standardized.xhat), takes_columns=False)
+        inputs = Inputs(x=standardized.xhat)
+        self._check_environment(inputs)
+        self._check_transposition(self.config, inputs, KernelLayouts())
         return derivative.differentiate(self.config, standardized, directions)
 
-    def check_supported(self, inputs: Inputs[Array], takes_columns: bool = True) -> None:
+    def check_supported(self, inputs: Inputs[Array]) -> None:
+        self._check_environment(inputs)
+        launcher = _create_launcher(self.config, inputs)
+        self._check_transposition(launcher.config, inputs, launcher.layouts)
+
+    def _check_environment(self, inputs: Inputs[Array]) -> None:
         if self.target.is_exported:
             raise UnsupportedError("an exported program may run where the kernel cannot")
         super().check_supported(inputs)
         dtypes = [self.config.dtype, *(operand.dtype for operand in jax.tree.leaves(inputs))]
         if np.float16 in dtypes and not host.can_convert_float16():
             raise UnsupportedError("this processor has no float16 conversions")
+
+    def _check_transposition(
+        self, config: NormConfig, inputs: Inputs[Array], layouts: KernelLayouts
+    ) -> None:
+        """Declines a large call that needs a transposition, unless the user named the kernel."""
         shape = get_full_shape(*inputs)
-        if self.config.implementations is None and math.prod(shape) >= _MIN_SLOW_TRANSPOSE_SIZE:
-            order = classify_axes(self.config, inputs, shape, takes_columns).order
+        if config.implementations is None and math.prod(shape) >= _MIN_SLOW_TRANSPOSE_SIZE:
+            order = classify_axes(config, inputs, shape, layouts).order
             order = [axis for axis in order if shape[axis] > 1]
             if order != sorted(order):
                 raise UnsupportedError("it would have to transpose x")
 
 
-def _call_kernel(
-    config: NormConfig,
-    original_shape: tuple[int, ...],
-    arguments: Arguments[Array],
-    expected: Results[Shaped],
-    parameter_period: int = 0,
-) -> Results[Array]:
-    """The operands have canonical shapes. `expected` gives the results' shapes and dtypes."""
-    variant, plan = plan_call(
-        CallShapes(config, *arguments, expected.outputs, expected.gradients, parameter_period)
-    )
-    if variant.parameter_period:  # XLA then never stores the rest of their broadcast
-        inputs = arguments.inputs
-        scale, bias = jax.tree.map(
-            lambda array: array[..., : variant.parameters_per_head, :], (inputs.scale, inputs.bias)
-        )
-        arguments = Arguments(inputs._replace(scale=scale, bias=bias))
-    buffers = _add_temporary_buffers(variant, plan, expected)
+@dataclasses.dataclass(frozen=True)
+class _Launcher:
+    """Brings the operands of one call into canonical shapes, and calls the kernel on them."""
 
-    def get_buffer_shape(buffer: Shaped, is_squeezed: bool) -> list[int]:
-        """XLA would fuse a reshape into a neighbouring loop, and slow that loop down."""
-        shape = original_shape if buffer.size == math.prod(original_shape) else buffer.shape
+    config: NormConfig  # if the samples are split into channels, its axes are the pixel axes
+    layouts: KernelLayouts
+    channels_per_sample: int
+    original_shape: tuple[int, ...]
+
+    def run_canonical[Record: AnyRecord](
+        self, function: Callable[..., Record], inputs: Inputs[Array], *cotangents: Outputs[Array]
+    ) -> Record:
+        return run_canonical(function, self.config, inputs, *cotangents, layouts=self.layouts)
+
+    def call_kernel(
+        self, arguments: Arguments[Array], result_types: Results[Shaped]
+    ) -> Results[Array]:
+        """Runs the kernel. Both `arguments` and `result_types` have canonical shapes."""
+        call = CallShapes(
+            self.config,
+            *arguments,
+            result_types.outputs,
+            result_types.gradients,
+            self.channels_per_sample,
+        )
+        block_size = select_block_size(call)
+        variant = select_variant(call, block_size)
+        schedule = create_schedule(call, variant, block_size)
+
+        # An axis of size 1 costs a copy if an argument keeps it, or if a result gains it. But xhat
+        # and rstd lose theirs, so that XLA can merge equal calls to which vmap gave different ones.
+        squeezes_results = result_types.rstd is not None
+
+        def reshape_argument(array: Array) -> Array:
+            return array.reshape(self._get_buffer_shape(array, is_squeezed=True))
+
+        def describe_result(buffer: Shaped) -> ShapeDtypeStruct:
+            return ShapeDtypeStruct(self._get_buffer_shape(buffer, squeezes_results), buffer.dtype)
+
+        is_forward = result_types.gradients.x is None
+        results = ffi.call_kernel(
+            "jax_layernorm_forward" if is_forward else "jax_layernorm_backward",
+            kernel.run_layer,
+            variant,
+            schedule,
+            jax.tree.map(reshape_argument, arguments),
+            jax.tree.map(describe_result, _add_temporary_buffers(variant, schedule, result_types)),
+        )
+        canonical_results: Results[Array] = jax.tree.map(
+            lambda array, result_type: array.reshape(result_type.shape),
+            results._replace(partial_sums=Inputs(), scratch=None),
+            result_types,
+        )
+        return canonical_results
+
+    def _get_buffer_shape(self, buffer: Shaped, is_squeezed: bool) -> list[int]:
+        """Returns the shape in which XLA passes `buffer`, which the kernel itself ignores.
+
+        A buffer of x's size gets x's original shape. XLA would otherwise fuse a reshape into a
+        neighbouring loop, and slow that loop down.
+        """
+        is_large = buffer.size == math.prod(self.original_shape)
+        shape = self.original_shape if is_large else buffer.shape
         return [size for size in shape if size != 1 or not is_squeezed]
 
-    # Axes of size 1 cost a copy if an argument keeps them, or if a result gains them. Those of
-    # xhat and rstd go, so that XLA merges equal calls to which vmap gave different ones.
-    squeezes_results = expected.rstd is not None
-    results = ffi.call_kernel(
-        "jax_layernorm_forward" if expected.gradients.x is None else "jax_layernorm_backward",
-        kernel.run_layer,
-        variant,
-        plan,
-        jax.tree.map(lambda array: array.reshape(get_buffer_shape(array, True)), arguments),
-        jax.tree.map(
-            lambda buffer: ShapeDtypeStruct(
-                get_buffer_shape(buffer, squeezes_results), buffer.dtype
-            ),
-            buffers,
-        ),
-    )
-    restored: Results[Array] = jax.tree.map(
-        lambda array, like: array.reshape(like.shape).astype(like.dtype),
-        results._replace(partial_sums=Inputs(), scratch=None),
-        expected,
-    )
-    return restored
+
+def _create_launcher(
+    config: NormConfig, inputs: Inputs[Array], *cotangents: Array | None
+) -> _Launcher:
+    shape = get_full_shape(*inputs, *cotangents)
+    split = find_channel_split(config.axes, inputs, shape)
+    layouts = KernelLayouts(takes_columns=True, takes_sample_parameters=split is not None)
+    if split is None:
+        return _Launcher(config, layouts, 1, shape)
+    channels_per_sample = math.prod(shape[axis] for axis in split.channel_axes)
+    pixel_config = dataclasses.replace(config, axes=split.pixel_axes)
+    return _Launcher(pixel_config, layouts, channels_per_sample, shape)
 
 
 def _add_temporary_buffers(
-    variant: Variant, plan: Plan[int], results: Results[Shaped]
+    variant: KernelVariant, schedule: Schedule[int], results: Results[Shaped]
 ) -> Results[Shaped]:
-    dtype = variant.layout.dtype
-    if variant.has_parts:
-        size = plan.group_count * plan.blocks_per_group * variant.scratch_size
-        results = results._replace(scratch=ShapeDtypeStruct((size,), dtype))
-    if variant.options.parameters is not Parameters.PER_FEATURE:
+    """Returns `results` with the scratch buffer and the partial sums that the call needs."""
+    dtype = variant.dtype
+    if size_per_task := workspace.get_scratch_size(variant.workspace, schedule.workspace):
+        scratch = ShapeDtypeStruct((schedule.task_count * size_per_task,), dtype)
+        results = results._replace(scratch=scratch)
+    if variant.options.parameter_mode is not ParameterMode.PER_FEATURE:
         return results
     gradients = results.get_parameter_sums()
     needs_conversion = any(gradient.dtype != dtype for gradient in jax.tree.leaves(gradients))
-    if plan.chunks_per_group == 1 and not needs_conversion:
+    if schedule.chunks_per_group == 1 and not needs_conversion:
         return results
-    size = plan.group_count * plan.chunks_per_group * variant.parameter_count
+    chunk_count = schedule.group_count * schedule.chunks_per_group
+    size = chunk_count * schedule.head_count * schedule.feature_count
     partial_sums = jax.tree.map(lambda _: ShapeDtypeStruct((size,), dtype), gradients)
     return results._replace(partial_sums=partial_sums)

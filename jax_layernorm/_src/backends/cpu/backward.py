@@ -1,112 +1,213 @@
-"""The backward pass's two loops over a block. It recomputes the statistics from x."""
+"""The backward pass's loops over a block. The pass computes the statistics again from x.
+
+With no mask and no activation, `accumulate_all_sums` takes all the sums in one loop. Otherwise
+dxhat depends on xhat, so `forward.accumulate_moments` runs first, and `accumulate_gradient_sums`
+runs once the statistics are known. In both cases `write_gradients` follows.
+"""
+
+import math
 
 from jax_layernorm._src.backends.cpu import forward
-from jax_layernorm._src.backends.cpu.blocks import Block, Table
-from jax_layernorm._src.backends.cpu.forward import Options, Parameters
+from jax_layernorm._src.backends.cpu.block_statistics import (
+    BlockStatistics,
+    BlockSums,
+    StatisticsBuffer,
+)
+from jax_layernorm._src.backends.cpu.blocks import Block
+from jax_layernorm._src.backends.cpu.options import LoopOptions, ParameterMode
 from jax_layernorm._src.core import equations
 from jax_layernorm._src.llvm.functions import subroutine
 from jax_layernorm._src.llvm.memory import Pointer
 from jax_layernorm._src.llvm.tiles import Tile, View
-from jax_layernorm._src.llvm.vectors import Vector, full_like, where
+from jax_layernorm._src.llvm.vectors import FLOAT64, Vector, full_like, where
 
-# Five sums of two registers each leave six of AVX2's sixteen for the operands.
+# Five sums of two registers each leave six of AVX2's sixteen registers for the operands.
 TILE_REGISTERS = 2
 
 
 @subroutine
 def accumulate_all_sums(
-    block: Block, memory: Pointer, options: Options, is_fast_path: bool
+    block: Block,
+    buffer: StatisticsBuffer,
+    sum_arrays: BlockSums[Pointer],
+    options: LoopOptions,
+    is_fast_path: bool,
 ) -> None:
-    """The moments and the sums for dx at once, where there is no mask and no activation."""
-    table = block.layout.view_table(memory)
+    """Accumulates the moments and the sums of dxhat. `dxhat_product` gets dxhat * deviation."""
+    statistics = forward.view_statistics(block, buffer)
+    sums = forward.view_sums(block, sum_arrays)
     for tile in block.iterate_to_sum(TILE_REGISTERS):
         tile.prefetch(block.cotangents.y, block.prefetch_distance)
-        deviation = forward.compute_deviation(tile, table, tile.load(block.inputs.x), is_fast_path)
-        gamma = forward.load_gamma(tile, block.inputs, options)
-        dxhat = _compute_dxhat(
-            tile, table, options, gamma, tile.load(block.cotangents.y), is_fast_path
-        )
-        forward.add_moments(tile, table, deviation, options.center)
-        _add_gradient_terms(tile, table, dxhat, deviation, options)
+        x = tile.load(block.inputs.x)
+        deviation = forward.compute_deviation(tile, statistics, x, is_fast_path)
+        dy = tile.load(block.cotangents.y)
+        dxhat = _compute_summed_dxhat(tile, block, statistics, dy, options, is_fast_path)
+        forward.add_moments(tile, sums, deviation, options.center)
+        _add_gradient_terms(tile, sums, dxhat, deviation, options)
 
 
 @subroutine
 def accumulate_gradient_sums(
-    block: Block, memory: Pointer, options: Options, is_fast_path: bool
+    block: Block,
+    buffer: StatisticsBuffer,
+    sum_arrays: BlockSums[Pointer],
+    options: LoopOptions,
+    is_fast_path: bool,
 ) -> None:
-    """The sums for dx, once the statistics are known."""
-    table = block.layout.view_table(memory)
+    """Accumulates the sums of dxhat, and fills any `block.saved_dy`."""
+    statistics = forward.view_statistics(block, buffer)
+    sums = forward.view_sums(block, sum_arrays)
     for tile in block.iterate_to_sum(TILE_REGISTERS):
         tile.prefetch(block.cotangents.y, block.prefetch_distance)
-        xhat, gamma, dy = _load_terms(tile, table, block, options, is_fast_path)
-        dxhat = _compute_dxhat(tile, table, options, gamma, dy, is_fast_path)
-        _add_gradient_terms(tile, table, dxhat, xhat, options)
+        xhat, dy = _compute_xhat_and_dy(tile, block, statistics, options, is_fast_path)
+        if block.saved_dy is not None:
+            tile.store(block.saved_dy, dy)
+        dxhat = _compute_summed_dxhat(tile, block, statistics, dy, options, is_fast_path)
+        _add_gradient_terms(tile, sums, dxhat, xhat, options)
 
 
 @subroutine
-def write_gradients(block: Block, memory: Pointer, options: Options, is_fast_path: bool) -> None:
-    table = block.layout.view_table(memory)
-    gradients = block.gradients
+def accumulate_precise_sums(
+    block: Block,
+    buffer: StatisticsBuffer,
+    sum_arrays: BlockSums[Pointer],
+    options: LoopOptions,
+    is_fast_path: bool,
+) -> None:
+    """Accumulates in float64 what `channels.write_precise_dscale` needs.
+
+    `dxhat` gets dy, `dxhat_product` gets dy * xhat, and `deviation` gets the xhat of kept elements.
+    """
+    statistics = forward.view_statistics(block, buffer)
+    sums = forward.view_sums(block, sum_arrays)
+    for tile in block.iterate_to_sum(register_count=1):
+        terms = _reload_xhat_and_dy(tile, block, statistics, options, is_fast_path)
+        xhat, dy = (vector.astype(FLOAT64) for vector in terms)
+        tile.accumulate(sums.dxhat, dy)
+        tile.accumulate(sums.dxhat_product, dy * xhat)
+        if block.inputs.mask is not None:
+            is_kept = tile.load(block.inputs.mask) > 0
+            xhat = where(is_kept, xhat, 0)
+            tile.accumulate(sums.kept_count, where(is_kept, full_like(xhat, 1), 0))
+        if options.center:
+            tile.accumulate(sums.deviation, xhat)
+
+
+@subroutine
+def write_gradients(
+    block: Block, buffer: StatisticsBuffer, options: LoopOptions, is_fast_path: bool
+) -> None:
+    """Writes dx, and the parameter gradients unless they are per channel."""
+    statistics = forward.view_statistics(block, buffer)
+    is_per_channel = options.parameter_mode is ParameterMode.PER_CHANNEL
     for tile, target in block.iterate_to_write(TILE_REGISTERS):
         tile.prefetch(block.inputs.x, block.prefetch_distance)
         tile.prefetch(block.cotangents.residual_out, block.prefetch_distance)
-        xhat, gamma, dy = _load_terms(tile, table, block, options, is_fast_path)
-        dxhat = _compute_dxhat(tile, table, options, gamma, dy, is_fast_path)
-        mean_dxhat = tile.load(table.mean_dxhat) if options.center else full_like(dxhat, 0)
-        means = [mean_dxhat, tile.load(table.mean_dxhat_xhat)]
-        if block.inputs.mask is not None:  # the statistics depend on the selected elements alone
+        xhat, dy = _reload_xhat_and_dy(tile, block, statistics, options, is_fast_path)
+        dxhat = _compute_summed_dxhat(tile, block, statistics, dy, options, is_fast_path)
+        if is_per_channel:
+            dxhat = forward.load_gamma(tile, block.inputs, options) * dxhat
+        mean_dxhat = tile.load(statistics.mean_dxhat) if options.center else full_like(dxhat, 0)
+        means = [mean_dxhat, tile.load(statistics.mean_dxhat_xhat)]
+        if block.inputs.mask is not None:  # A masked element has no effect on the statistics.
             is_kept = tile.load(block.inputs.mask) > 0
             means = [where(is_kept, mean, 0) for mean in means]
-        inner_factor = 1 if is_fast_path else tile.load(table.inner_dx_factor)
+        inner_factor = 1 if is_fast_path else tile.load(statistics.inner_dx_factor)
         dx = equations.compute_input_gradient(dxhat, xhat, inner_factor, *means)
-        dx *= tile.load(table.dx_factor)
-        if options.parameters is Parameters.PER_SAMPLE:
-            dx *= gamma
+        dx *= tile.load(statistics.dx_factor)
         if block.cotangents.residual_out is not None:
             dx += tile.load(block.cotangents.residual_out)
-        tile.store(target.gradients.x, dx)
+        write_dx = tile.update if block.overwrites_saved_dy else tile.store
+        write_dx(target.gradients.x, dx)
 
-        write = tile.accumulate if options.parameters is Parameters.PER_FEATURE else tile.store
-        dscale, dbias = equations.compute_parameter_gradients(dy, xhat)
-        if gradients.scale is not None:
-            write(gradients.scale, dscale)
-        if gradients.bias is not None:
-            write(gradients.bias, dbias)
+        if not is_per_channel:
+            _write_parameter_gradients(tile, block, dy, xhat, options)
+
+
+def _write_parameter_gradients(
+    tile: Tile, block: Block, dy: Vector, xhat: Vector, options: LoopOptions
+) -> None:
+    write = tile.accumulate if options.parameter_mode is ParameterMode.PER_FEATURE else tile.store
+    dscale, dbias = equations.compute_parameter_gradients(dy, xhat)
+    if block.gradients.scale is not None:
+        write(block.gradients.scale, dscale)
+    if block.gradients.bias is not None:
+        write(block.gradients.bias, dbias)
 
 
 def _add_gradient_terms(
-    tile: Tile, table: Table[View], dxhat: Vector, factor: Vector, options: Options
+    tile: Tile, sums: BlockSums[View], dxhat: Vector, factor: Vector, options: LoopOptions
 ) -> None:
-    if options.center or options.parameters is Parameters.PER_SAMPLE:
-        tile.accumulate(table.sum_dxhat, dxhat)
-    tile.accumulate(table.sum_dxhat_product, dxhat * factor)
-    tile.accumulate(table.sum_abs_dxhat, abs(dxhat))
+    """Accumulates the three sums of dxhat. `factor` is xhat or the deviation."""
+    # Without centring dx does not use this sum, but it is also a channel's dbias.
+    if options.center or options.parameter_mode is ParameterMode.PER_CHANNEL:
+        tile.accumulate(sums.dxhat, dxhat)
+    tile.accumulate(sums.dxhat_product, dxhat * factor)
+    tile.accumulate(sums.abs_dxhat, abs(dxhat))
 
 
-def _load_terms(
-    tile: Tile, table: Table[View], block: Block, options: Options, is_fast_path: bool
-) -> tuple[Vector, Vector, Vector]:
-    """xhat, gamma, and the cotangent of y before the activation."""
+def _compute_xhat_and_dy(
+    tile: Tile,
+    block: Block,
+    statistics: BlockStatistics[View],
+    options: LoopOptions,
+    is_fast_path: bool,
+) -> tuple[Vector, Vector]:
+    """Returns xhat, and the cotangent of y before any activation."""
     inputs = block.inputs
-    deviation = forward.compute_deviation(tile, table, tile.load(inputs.x), is_fast_path)
-    xhat = forward.compute_xhat(tile, table, inputs, deviation, options.center)
-    gamma = forward.load_gamma(tile, inputs, options)
+    deviation = forward.compute_deviation(tile, statistics, tile.load(inputs.x), is_fast_path)
+    xhat = forward.compute_xhat(tile, statistics, inputs, deviation, options.center)
     dy = tile.load(block.cotangents.y)
-    if inputs.mask is not None:  # even a zero in dy would spread a NaN that the mask excludes
-        is_usable = (tile.load(inputs.mask) > 0) | (abs(xhat) < float("inf"))
-        xhat = where(is_usable, xhat, 0)
-        dy = where(is_usable, dy, 0)
+    dy = _zero_nonfinite_masked(tile, block, xhat, dy)
+    xhat = _zero_nonfinite_masked(tile, block, xhat, xhat)
     if options.activation:
+        gamma = forward.load_gamma(tile, inputs, options)
         y = equations.compute_output(xhat, gamma, forward.load_beta(tile, inputs))
-        dy = equations.differentiate_activation(
-            options.activation, y, dy, forward.VECTOR_OPERATIONS
-        )
-    return xhat, gamma, dy
+        operations = forward.VECTOR_OPERATIONS
+        dy = equations.differentiate_activation(options.activation, y, dy, operations).rounded()
+    # The derivative of an activation, fused or not, is NaN if a masked y has overflowed.
+    return xhat, _zero_nonfinite_masked(tile, block, dy, dy)
 
 
-def _compute_dxhat(
-    tile: Tile, table: Table[View], options: Options, gamma: Vector, dy: Vector, is_fast_path: bool
+def _zero_nonfinite_masked(tile: Tile, block: Block, tested: Vector, values: Vector) -> Vector:
+    """Returns `values`, with 0 at each masked element where `tested` is infinite or NaN.
+
+    A masked element may hold anything. Even its product with dy = 0 could be NaN, and the sums
+    would spread that to every gradient.
+    """
+    if block.inputs.mask is None:
+        return values
+    is_kept = tile.load(block.inputs.mask) > 0
+    return where(is_kept | (abs(tested) < math.inf), values, 0)
+
+
+def _reload_xhat_and_dy(
+    tile: Tile,
+    block: Block,
+    statistics: BlockStatistics[View],
+    options: LoopOptions,
+    is_fast_path: bool,
+) -> tuple[Vector, Vector]:
+    """Returns the same values as `_compute_xhat_and_dy`, using any dy that has been saved."""
+    if block.saved_dy is not None:
+        block = block._replace(cotangents=block.cotangents._replace(y=block.saved_dy))
+        options = options._replace(activation=None)
+    return _compute_xhat_and_dy(tile, block, statistics, options, is_fast_path)
+
+
+def _compute_summed_dxhat(
+    tile: Tile,
+    block: Block,
+    statistics: BlockStatistics[View],
+    dy: Vector,
+    options: LoopOptions,
+    is_fast_path: bool,
 ) -> Vector:
-    if options.parameters is Parameters.PER_SAMPLE:  # gamma multiplies dx instead
-        gamma = full_like(gamma, 1)
-    return (gamma if is_fast_path else gamma * tile.load(table.dy_prescale)) * dy
+    """Returns gamma * dy_prescale * dy, but without gamma if that is per channel."""
+    if options.parameter_mode is ParameterMode.PER_CHANNEL:
+        factor = tile.create_constant(1)
+    else:
+        factor = forward.load_gamma(tile, block.inputs, options)
+    if not is_fast_path:
+        factor *= tile.load(statistics.dy_prescale)
+    return factor * dy

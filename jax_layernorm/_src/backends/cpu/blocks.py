@@ -1,7 +1,8 @@
-"""A block of samples as the loops see it: a matrix, views of the operands, and a table.
+"""A block of samples as the loops see it: a matrix, and a view of each operand.
 
-Samples are *rows* if each is contiguous, and *columns* if they lie side by side. The matrix follows
-memory, so its lines are samples in the first case and features in the second.
+Samples are *rows* if each one is contiguous in memory, and *columns* if they are interleaved, as
+with `axis=0`. The matrix follows memory. For rows its lines are samples and its lanes are features,
+and for columns its lines are features and its lanes are samples.
 """
 
 from collections.abc import Iterator
@@ -11,152 +12,178 @@ import jax
 import numpy as np
 
 from jax_layernorm._src.core.operands import Inputs, Outputs
-from jax_layernorm._src.llvm import host, tiles
+from jax_layernorm._src.llvm import host, tile_loops
 from jax_layernorm._src.llvm.memory import Pointer
 from jax_layernorm._src.llvm.streaming import StreamWriter
 from jax_layernorm._src.llvm.tiles import Matrix, Tile, View
-from jax_layernorm._src.llvm.tracing import Index, ceil_div, emit_loop, minimum
+from jax_layernorm._src.llvm.tracing import Index, ceil_div, select
 
-MAX_BLOCK_SIZE = 512  # samples
-TABLE_PITCH = MAX_BLOCK_SIZE + 16  # keeps the table's fields out of each other's cache sets
+# A loop is compiled for the exact length of a line up to this many elements. The length of a longer
+# line is a run-time value, so that a new width or image size compiles nothing.
+MAX_STATIC_LINE_LENGTH = 64
+# The float32 lanes of the widest register. A line of run-time length must not be shorter.
+MIN_PIECE_SIZE = 16
+# The elements that a block may have if a copy of it is kept on the stack.
+MAX_STACK_COPY_SIZE = 1 << 14
 
-_BAND_HEIGHT = 8  # features of columns that share a load and a store of the sums
-
-
-class Table[T](NamedTuple):
-    """A field has an element per sample of a block. The loops add the sums, table.py the rest."""
-
-    # The sums are of deviation = x * prescale - shift, and of dxhat = gamma * dy_prescale * dy.
-    prescale: T
-    shift: T
-    dy_prescale: T
-    sum_deviation: T
-    sum_squares: T
-    kept_count: T  # of the elements that the mask selects
-    sum_dxhat: T
-    sum_dxhat_product: T  # dxhat * xhat, or dxhat * deviation until the statistics are known
-    sum_abs_dxhat: T
-    # Those of the deviation.
-    mean: T
-    rstd: T
-    # The arguments of equations.compute_input_gradient. Its result is multiplied by dx_factor.
-    mean_dxhat: T
-    mean_dxhat_xhat: T
-    inner_dx_factor: T
-    dx_factor: T
+# A sum in the compute dtype has at most about this many terms, because longer sums drift.
+_TERMS_PER_SEGMENT = 256
+# The sums of columns stay in registers for this many features.
+_SUM_BAND_HEIGHT = 8
 
 
-TABLE_SIZE = len(Table._fields) * TABLE_PITCH
+def count_pieces(total: int, piece_size: int) -> int:
+    """Returns into how many pieces a line of `total` elements is split.
+
+    All but the last piece have `piece_size` elements. The last one also takes any remainder that is
+    shorter than MIN_PIECE_SIZE.
+    """
+    return max(1, ceil_div(total - (MIN_PIECE_SIZE - 1), piece_size))
 
 
-def split_table(memory: Pointer) -> Table[Pointer]:
-    return Table(*(memory + offset for offset in range(0, TABLE_SIZE, TABLE_PITCH)))
+def get_piece_size(total: Index, piece_size: Index, start: Index) -> Index:
+    """Returns the size of the piece that begins at `start`. See `count_pieces`."""
+    remaining = total - start
+    is_last = remaining < piece_size + MIN_PIECE_SIZE
+    return select(is_last, remaining, piece_size)
+
+
+def get_segment_size(dtype: np.dtype, is_columns: bool) -> int:
+    """Returns the number of features in a segment. Each lane of a register has its own sum."""
+    return _TERMS_PER_SEGMENT * (1 if is_columns else host.get_register_lanes(dtype))
+
+
+def has_whole_tiles(line_length: int, dtype: np.dtype) -> bool:
+    """Returns whether `line_length` is a multiple of the width of every tile."""
+    return line_length % (tile_loops.MAX_TILE_REGISTERS * host.get_register_lanes(dtype)) == 0
 
 
 class Layout(NamedTuple):
-    """How the samples lie in memory."""
+    """How the samples lie in memory.
 
-    feature_count: int
-    column_count: int  # 1 for rows
-    dtype: np.dtype  # of the arithmetic
+    Attributes:
+        is_columns: Whether the samples are columns, and not rows.
+        line_length: The feature count of rows, or the number of interleaved columns.
+        dtype: The compute dtype.
+        has_whole_tiles: See `Matrix`.
+    """
 
-    @property
-    def is_columns(self) -> bool:
-        return self.column_count > 1
+    is_columns: bool
+    line_length: Index
+    dtype: np.dtype
+    has_whole_tiles: bool = False
 
-    @property
-    def segment_size(self) -> int:
-        """How many features are summed in `dtype`. Longer sums would drift."""
-        return tiles.MAX_LINES if self.is_columns else 256 * host.get_register_lanes(self.dtype)
-
-    @property
-    def segment_count(self) -> int:
-        return ceil_div(self.feature_count, self.segment_size)
+    def create_matrix(self, sample_count: Index, feature_count: Index) -> Matrix:
+        counts = (feature_count, sample_count) if self.is_columns else (sample_count, feature_count)
+        return Matrix(*counts, self.line_length, self.dtype, self.has_whole_tiles)
 
     def view_elements(self, pointer: Pointer) -> View:
-        return View(pointer, self.column_count if self.is_columns else self.feature_count, True)
+        """Returns a view of an array that has x's shape."""
+        return View(pointer, varies_by_line=True, varies_by_lane=True)
 
     def view_features(self, pointer: Pointer) -> View:
-        return View(pointer, int(self.is_columns), not self.is_columns)
+        """Returns a view of an array with one value per feature."""
+        return View(pointer, varies_by_line=self.is_columns, varies_by_lane=not self.is_columns)
 
     def view_samples(self, pointer: Pointer) -> View:
-        return View(pointer, int(not self.is_columns), self.is_columns)
+        """Returns a view of an array with one value per sample."""
+        return View(pointer, varies_by_line=not self.is_columns, varies_by_lane=self.is_columns)
 
-    def view_table(self, memory: Pointer) -> Table[View]:
-        views = [self.view_samples(field)._replace(is_padded=True) for field in split_table(memory)]
-        return Table(*views)
+    def view_padded_samples(self, pointer: Pointer) -> View:
+        """Returns a view of a padded array with one value per sample."""
+        return self.view_samples(pointer)._replace(is_padded=True)
 
 
 class Block(NamedTuple):
-    """Some features of some samples."""
+    """A run of samples, or one segment of their features, with a view of each operand.
+
+    Attributes:
+        saved_dy: If given, the backward pass stores dy here once it has multiplied it by the
+            activation's derivative, so that it need not evaluate the activation twice.
+        overwrites_saved_dy: Whether `saved_dy` is the memory of dx.
+        prefetch_distance: The distance to the next block in elements, if that is to be prefetched.
+        is_staged: Whether large results are written to the stack, and streamed from there.
+    """
 
     layout: Layout
     sample_count: Index
     feature_count: Index
-    inputs: Inputs[View]  # all but epsilon
+    inputs: Inputs[View]  # without epsilon
     cotangents: Outputs[View] = Outputs()
     outputs: Outputs[View] = Outputs()
     gradients: Inputs[View] = Inputs()
-    prefetch_distance: int = 0  # elements to the next block, or 0
-    stage_size: int = 0  # if not 0, the results are contiguous, and streamed by way of the stack
+    saved_dy: View | None = None
+    overwrites_saved_dy: bool = False
+    prefetch_distance: Index | None = None
+    is_staged: bool = False
 
     @property
     def matrix(self) -> Matrix:
-        layout = self.layout
-        if layout.is_columns:
-            return Matrix(self.feature_count, self.sample_count, layout.column_count, layout.dtype)
-        return Matrix(self.sample_count, self.feature_count, layout.feature_count, layout.dtype)
+        return self.layout.create_matrix(self.sample_count, self.feature_count)
 
     def get_large_results(self) -> list[View]:
-        """Those of x's size: the outputs, or dx."""
+        """Returns the views of the results that have x's shape: the outputs, or dx."""
         return [view for view in (*self.outputs, self.gradients.x) if view is not None]
 
-    def with_large_results(self, views: list[View]) -> "Block":
+    def replace_large_results(self, views: list[View]) -> "Block":
+        """Returns the block with `views` in place of those of `get_large_results`."""
         if self.gradients.x is None:
             return self._replace(outputs=Outputs(*views))
         return self._replace(gradients=self.gradients._replace(x=views[0]))
 
-    def iterate_segments(self, start: Index, stop: Index) -> Iterator[tuple[Index, "Block"]]:
-        """Yields the first feature and the block of each segment in a range of features."""
+    def remove_results(self) -> "Block":
+        """Returns the block without its results, so that more variants share a loop that sums."""
+        return self._replace(outputs=Outputs(), gradients=Inputs(), is_staged=False)
+
+    def get_segment(self, index: Index) -> "Block":
+        """Returns the block that has only the features of segment `index`."""
         layout = self.layout
-        if layout.segment_count == 1:
-            yield 0, self
-            return
-        with emit_loop(start, stop, layout.segment_size) as feature:
-            offset = (feature, 0) if layout.is_columns else (0, feature)
-            segment = jax.tree.map(
-                lambda leaf: leaf.advance(*offset) if isinstance(leaf, View) else leaf,
-                self,
-                is_leaf=lambda node: isinstance(node, View),
-            )
-            feature_count = minimum(layout.segment_size, layout.feature_count - feature)
-            yield feature, segment._replace(feature_count=feature_count)
+        segment_size = get_segment_size(layout.dtype, layout.is_columns)
+        start = index * segment_size
+
+        def skip_features(node: object) -> object:
+            if not isinstance(node, View):
+                return node
+            if layout.is_columns:
+                return node.skip_lines(start, layout.line_length)
+            return node.skip_lanes(start)
+
+        block: Block = jax.tree.map(skip_features, self, is_leaf=lambda n: isinstance(n, View))
+        return block._replace(feature_count=get_piece_size(self.feature_count, segment_size, start))
 
     def iterate_to_sum(self, register_count: int) -> Iterator[Tile]:
-        """The order for a loop that accumulates a sum per sample."""
+        """Emits a loop over the tiles, in the order that suits a sum per sample."""
         if self.layout.is_columns:
-            return tiles.iterate_by_lane(self.matrix, register_count, _BAND_HEIGHT)
-        return tiles.iterate_by_line(self.matrix, register_count)
+            return tile_loops.iterate_by_lane(self.matrix, register_count, _SUM_BAND_HEIGHT)
+        return tile_loops.iterate_by_line(self.matrix, register_count)
 
     def iterate_to_write(self, register_count: int) -> Iterator[tuple[Tile, "Block"]]:
-        """Visits memory in order. Store the results to the block that comes with each tile."""
-        max_tile_lanes = tiles.MAX_TILE_REGISTERS * host.get_register_lanes(self.layout.dtype)
-        if self.layout.is_columns or self.layout.feature_count > max_tile_lanes:
-            all_tiles = tiles.iterate_by_line(self.matrix, register_count)
-        else:  # a row is one tile, so the parameters and their sums can stay in registers
-            all_tiles = tiles.iterate_by_lane(
-                self.matrix, tiles.MAX_TILE_REGISTERS, tiles.MAX_LINES
-            )
-        if not self.stage_size:
-            for tile in all_tiles:
+        """Emits a loop over the tiles, in memory order.
+
+        Yields:
+            A tile, and the block whose views of the large results the tile must be stored to.
+        """
+        if not self.is_staged:
+            for tile in self._iterate_in_memory_order(register_count):
                 yield tile, self
             return
         views = self.get_large_results()
-        writers = [StreamWriter(view.pointer, self.stage_size) for view in views]
+        writers = [StreamWriter(view.pointer, MAX_STACK_COPY_SIZE) for view in views]
         stages = [self.layout.view_elements(writer.stage) for writer in writers]
-        for tile in all_tiles:
-            yield tile, self.with_large_results(stages)
+        for tile in self._iterate_in_memory_order(register_count):
+            yield tile, self.replace_large_results(stages)
+            offset = tile.line * self.layout.line_length + tile.lanes.start
             for writer in writers:
-                writer.advance(tile.line * self.layout.feature_count + tile.lane, tile.count)
+                writer.advance(offset, tile.lanes.inside_count)
         for writer in writers:
             writer.finish(self.sample_count * self.feature_count)
+
+    def _iterate_in_memory_order(self, register_count: int) -> Iterator[Tile]:
+        layout = self.layout
+        max_registers = tile_loops.MAX_TILE_REGISTERS
+        max_tile_width = max_registers * host.get_register_lanes(layout.dtype)
+        is_one_tile = isinstance(layout.line_length, int) and layout.line_length <= max_tile_width
+        if is_one_tile and not layout.is_columns:
+            # In this order the parameters and their gradients stay in registers from row to row.
+            return tile_loops.iterate_by_lane(self.matrix, max_registers, _TERMS_PER_SEGMENT)
+        return tile_loops.iterate_by_line(self.matrix, register_count)

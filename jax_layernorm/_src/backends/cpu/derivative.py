@@ -1,4 +1,8 @@
-"""The kernel for a derivative of xhat, which forward mode and higher orders reduce to."""
+"""The kernel for a derivative of xhat, to which forward mode and higher orders reduce.
+
+It takes rows only. For each block of rows it runs three loops: one for the mean of each direction,
+one for the means of `equations.compute_products`, and one that writes the result.
+"""
 
 import math
 from collections.abc import Iterator
@@ -6,151 +10,263 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jax_layernorm._src.backends.cpu import blocks
 from jax_layernorm._src.backends.cpu.blocks import Layout
-from jax_layernorm._src.backends.cpu.plan import select_task_bytes
+from jax_layernorm._src.backends.cpu.schedule import select_task_bytes
 from jax_layernorm._src.core import equations
 from jax_layernorm._src.core.operands import NormConfig, Standardized, get_full_shape
-from jax_layernorm._src.llvm import abi, ffi, tiles
-from jax_layernorm._src.llvm.memory import Pointer, allocate_stack
+from jax_layernorm._src.llvm import abi, ffi, tile_loops
+from jax_layernorm._src.llvm.memory import WORD, Pointer, allocate_stack
 from jax_layernorm._src.llvm.threads import parallel_for
-from jax_layernorm._src.llvm.tiles import Axis, Matrix, Tile, View
-from jax_layernorm._src.llvm.tracing import Index, Scalar, ceil_div, emit_loop, minimum, to_scalar
+from jax_layernorm._src.llvm.tiles import Tile, View
+from jax_layernorm._src.llvm.tracing import (
+    Index,
+    Scalar,
+    ceil_div,
+    emit_loop,
+    minimum,
+    to_scalar,
+)
 from jax_layernorm._src.llvm.vectors import Vector, full
 
-_MAX_BLOCK_SIZE = 16  # rows at most: a register of sums on any processor
+_MAX_BLOCK_SIZE = 16  # rows; a multiple of the lanes of a register on any processor
 _BLOCK_BYTES = 16 << 10  # stays in L1
 
 
-class Variant(NamedTuple):
-    layout: Layout
+class DerivativeVariant(NamedTuple):
+    """What the kernel is compiled for, apart from which operands are broadcast."""
+
+    dtype: np.dtype
     center: bool
-    # For xhat and each direction: the axes of the rows, innermost first, with that operand's
-    # strides in rows. Empty for an operand that is not broadcast.
-    row_axes: list[tuple[Axis, ...]]
-    block_size: int  # rows
+    static_feature_count: int | None  # None if the count is a run-time value
+    has_whole_tiles: bool  # see `Matrix`
 
 
-class Plan[T](NamedTuple):
+class DerivativeSchedule[T](NamedTuple):
+    """The run-time sizes of a call. T is int while lowering, and Scalar in the kernel.
+
+    Attributes:
+        row_shape: The sizes of the axes that are not normalised, without those of size 1. It is
+            empty if no operand is broadcast.
+        row_strides: For xhat and then each direction, its stride in rows along each axis of
+            `row_shape`. It is None for an operand that is not broadcast.
+    """
+
     row_count: T
+    feature_count: T
+    segment_count: T
+    block_size: T
     rows_per_task: T
     task_count: T
+    row_shape: list[T]
+    row_strides: list[list[T] | None]
 
 
 def differentiate(
     config: NormConfig, standardized: Standardized[Array], directions: list[Array]
 ) -> Array:
-    """Operands are read in place along the axes that they are broadcast over."""
+    """Returns the derivative of xhat along `directions`. A broadcast operand is not expanded."""
     feature_axes = tuple(range(-len(config.axes), 0))
     operands = [jnp.moveaxis(v, config.axes, feature_axes) for v in (*standardized, *directions)]
     shape = get_full_shape(*operands)
-    row_shape = shape[: -len(config.axes)]
-    layout = Layout(math.prod(shape[len(row_shape) :]), 1, standardized.xhat.dtype)
-    row_axes = [_get_row_axes(row_shape, operand) for operand in (operands[0], *operands[2:])]
-
-    row_count = math.prod(row_shape)
-    row_bytes = layout.feature_count * layout.dtype.itemsize * len(operands)
-    task_bytes = select_task_bytes(row_count * row_bytes, layout.dtype.itemsize)
-    rows_per_task = ceil_div(task_bytes, row_bytes)
-    block_size = min(_MAX_BLOCK_SIZE, ceil_div(_BLOCK_BYTES, row_bytes))
+    dtype = standardized.xhat.dtype
+    schedule = _create_schedule(operands, row_rank=len(shape) - len(feature_axes))
+    feature_count = schedule.feature_count
+    is_static = feature_count <= blocks.MAX_STATIC_LINE_LENGTH
+    variant = DerivativeVariant(
+        dtype=dtype,
+        center=config.center,
+        static_feature_count=feature_count if is_static else None,
+        has_whole_tiles=blocks.has_whole_tiles(feature_count, dtype),
+    )
     result: Array = ffi.call_kernel(
         "jax_layernorm_derivative",
         _run_derivative,
-        Variant(layout, config.center, row_axes, block_size),
-        Plan(row_count, rows_per_task, ceil_div(row_count, rows_per_task)),
+        variant,
+        schedule,
         [jnp.squeeze(operand) for operand in operands],
-        jax.ShapeDtypeStruct([size for size in shape if size != 1], layout.dtype),
+        jax.ShapeDtypeStruct([size for size in shape if size != 1], dtype),
     )
     return jnp.moveaxis(result.reshape(shape), feature_axes, config.axes)
 
 
-def _get_row_axes(row_shape: tuple[int, ...], operand: Array) -> tuple[Axis, ...]:
+def _create_schedule(operands: list[Array], row_rank: int) -> DerivativeSchedule[int]:
+    """`operands` are xhat, rstd and the directions. Their first `row_rank` axes index the rows."""
+    xhat, _, *directions = operands
+    shape = get_full_shape(*operands)
+    row_shape = shape[:row_rank]
+    row_count = math.prod(row_shape)
+    feature_count = math.prod(shape[row_rank:])
+    row_bytes = feature_count * xhat.dtype.itemsize * len(operands)
+    task_bytes = select_task_bytes(row_count * row_bytes, xhat.dtype.itemsize)
+    rows_per_task = ceil_div(task_bytes, row_bytes)
+    segment_size = blocks.get_segment_size(xhat.dtype, is_columns=False)
+    row_strides = [_get_row_strides(row_shape, operand) for operand in (xhat, *directions)]
+    return DerivativeSchedule(
+        row_count=row_count,
+        feature_count=feature_count,
+        segment_count=blocks.count_pieces(feature_count, segment_size),
+        block_size=min(_MAX_BLOCK_SIZE, ceil_div(_BLOCK_BYTES, row_bytes)),
+        rows_per_task=rows_per_task,
+        task_count=ceil_div(row_count, rows_per_task),
+        row_shape=[size for size in row_shape if size > 1] if any(row_strides) else [],
+        row_strides=row_strides,
+    )
+
+
+def _get_row_strides(row_shape: tuple[int, ...], operand: Array) -> list[int] | None:
     operand_shape = operand.shape[: len(row_shape)]
     if operand_shape == row_shape:
-        return ()
-    axes = [
-        Axis(size, math.prod(operand_shape[axis + 1 :]) * (operand_shape[axis] > 1))
+        return None
+    return [
+        math.prod(operand_shape[axis + 1 :]) if operand_shape[axis] > 1 else 0
         for axis, size in enumerate(row_shape)
         if size > 1
     ]
-    return tuple(reversed(axes))
 
 
 def _run_derivative(
     frame: abi.Struct,
-    variant: Variant,
-    plan: Plan[Scalar],
+    variant: DerivativeVariant,
+    schedule: DerivativeSchedule[Scalar],
     operands: list[Pointer],
     result: Pointer,
 ) -> None:
-    parallel_for(frame, plan.task_count, _process_rows, variant, plan, operands, result)
+    parallel_for(frame, schedule.task_count, _run_task, variant, schedule, operands, result)
 
 
-def _process_rows(
-    task: Scalar, variant: Variant, plan: Plan[Scalar], operands: list[Pointer], result: Pointer
-) -> None:
-    layout = variant.layout
-    xhat, rstd, *directions = operands
-    views = [
-        layout.view_elements(pointer)._replace(line_axes=axes)
-        for pointer, axes in zip((xhat, *directions), variant.row_axes, strict=True)
-    ]
-    views.append(layout.view_samples(rstd)._replace(line_axes=variant.row_axes[0]))
-    views.append(layout.view_elements(result))
+class _DerivativeBlock(NamedTuple):
+    """A run of rows, with a view of each operand."""
 
-    start = task * plan.rows_per_task
-    stop = to_scalar(minimum(start + plan.rows_per_task, plan.row_count))
-    with emit_loop(start, stop, variant.block_size) as row:
-        block_views = [view.advance(row, 0) for view in views]
-        _process_block(variant, minimum(variant.block_size, stop - row), block_views)
+    layout: Layout
+    row_count: Index
+    segment_count: Index
+    xhat: View
+    rstd: View
+    directions: list[View]
+    result: View
 
-
-def _process_block(variant: Variant, row_count: Index, views: list[View]) -> None:
-    layout = variant.layout
-    xhat, *directions, rstd, result = views
-    order = len(directions)
-    weight = 1 / layout.feature_count
-
-    def iterate_tiles(register_count: int) -> Iterator[Tile]:
-        """A long row's segments are summed apart, so that its sums do not drift."""
-        with emit_loop(0, layout.feature_count, layout.segment_size) as feature:
-            count = minimum(layout.segment_size, layout.feature_count - feature)
-            matrix = Matrix(row_count, count, layout.feature_count, layout.dtype)
-            for tile in tiles.iterate_by_line(matrix, register_count):
-                tile.lane += feature
+    def iterate_tiles(self, register_count: int) -> Iterator[Tile]:
+        """Emits a loop over the tiles. Each segment is summed apart, so that sums do not drift."""
+        feature_count = self.layout.line_length
+        segment_size = blocks.get_segment_size(self.layout.dtype, is_columns=False)
+        with emit_loop(0, self.segment_count) as segment:
+            start = segment * segment_size
+            size = blocks.get_piece_size(feature_count, segment_size, start)
+            matrix = self.layout.create_matrix(self.row_count, size)
+            for tile in tile_loops.iterate_by_line(matrix, register_count):
+                tile.lanes = tile.lanes._replace(start=start + tile.lanes.start)
                 yield tile
 
-    def load_directions(tile: Tile) -> list[Vector]:
-        vectors = [tile.load(direction) for direction in directions]
-        if variant.center:
-            means = [tile.load(view) for view in direction_means]
-            vectors = [vector - mean for vector, mean in zip(vectors, means, strict=True)]
-        return [(vector * tile.load(rstd)).rounded() for vector in vectors]
 
-    if variant.center:
-        direction_means = [_allocate_sums(layout) for _ in directions]
-        for tile in iterate_tiles(2):
-            for mean, direction in zip(direction_means, directions, strict=True):
+def _run_task(
+    task: Scalar,
+    variant: DerivativeVariant,
+    schedule: DerivativeSchedule[Scalar],
+    operands: list[Pointer],
+    result: Pointer,
+) -> None:
+    feature_count = variant.static_feature_count or schedule.feature_count
+    layout = Layout(False, feature_count, variant.dtype, variant.has_whole_tiles)
+    segment_count = 1 if variant.static_feature_count else schedule.segment_count
+    xhat, rstd, *directions = operands
+    start = task * schedule.rows_per_task
+    row_count = to_scalar(minimum(schedule.rows_per_task, schedule.row_count - start))
+    block_count = (row_count + schedule.block_size - 1) // schedule.block_size
+    with emit_loop(0, block_count) as index:
+        offset = index * schedule.block_size
+        first_row = start + offset
+        block_size = minimum(schedule.block_size, row_count - offset)
+        xhat_rows, *direction_rows = _compute_row_indices(schedule, first_row, block_size)
+
+        def select_rows(view: View, rows: Pointer | None, first_row: Scalar = first_row) -> View:
+            if rows is None:
+                return view.skip_lines(first_row, feature_count)
+            return view._replace(line_indices=rows)
+
+        block = _DerivativeBlock(
+            layout=layout,
+            row_count=block_size,
+            segment_count=segment_count,
+            xhat=select_rows(layout.view_elements(xhat), xhat_rows),
+            rstd=select_rows(layout.view_samples(rstd), xhat_rows),
+            directions=[
+                select_rows(layout.view_elements(direction), rows)
+                for direction, rows in zip(directions, direction_rows, strict=True)
+            ],
+            result=select_rows(layout.view_elements(result), None),
+        )
+        _process_block(block, variant.center)
+
+
+def _compute_row_indices(
+    schedule: DerivativeSchedule[Scalar], first_row: Scalar, row_count: Index
+) -> list[Pointer | None]:
+    """Returns which of its own rows each broadcast operand has for each row of a block.
+
+    The list has an array for xhat and for each direction, or None where that is not broadcast.
+    """
+    index_arrays = [
+        None if strides is None else allocate_stack(_MAX_BLOCK_SIZE, WORD)
+        for strides in schedule.row_strides
+    ]
+    with emit_loop(0, row_count) as row:
+        coordinates: list[Scalar] = []
+        remaining = first_row + row
+        for size in reversed(schedule.row_shape[1:]):
+            coordinates.insert(0, remaining % size)
+            remaining //= size
+        coordinates.insert(0, remaining)
+        for indices, strides in zip(index_arrays, schedule.row_strides, strict=True):
+            if indices is not None and strides is not None:
+                indices[row] = sum(
+                    c * stride for c, stride in zip(coordinates, strides, strict=True)
+                )
+    return index_arrays
+
+
+def _process_block(block: _DerivativeBlock, center: bool) -> None:
+    layout = block.layout
+    order = len(block.directions)
+    register_count = 2 if order == 1 else 1  # higher orders need the registers for more sums
+    float64_count = full(layout.line_length, 1, np.dtype(np.float64))
+    weight = (1 / float64_count).astype(layout.dtype)
+
+    direction_means = [_allocate_sums(layout) for _ in block.directions] if center else []
+    if center:
+        for tile in block.iterate_tiles(2):
+            for mean, direction in zip(direction_means, block.directions, strict=True):
                 tile.accumulate(mean, tile.load(direction) * weight)
 
-    product_means = [_allocate_sums(layout) for _ in equations.compute_products(0, [0] * order)]
-    for tile in iterate_tiles(2 if order == 1 else 1):
-        products = equations.compute_products(tile.load(xhat), load_directions(tile))
+    def load_directions(tile: Tile) -> list[Vector]:
+        """Returns the directions as `equations.compute_derivative` takes them."""
+        vectors = [tile.load(direction) for direction in block.directions]
+        if center:
+            means = [tile.load(view) for view in direction_means]
+            vectors = [vector - mean for vector, mean in zip(vectors, means, strict=True)]
+        return [(vector * tile.load(block.rstd)).rounded() for vector in vectors]
+
+    product_count = len(equations.compute_products(0, [0] * order))
+    product_means = [_allocate_sums(layout) for _ in range(product_count)]
+    for tile in block.iterate_tiles(register_count):
+        products = equations.compute_products(tile.load(block.xhat), load_directions(tile))
         for mean, product in zip(product_means, products, strict=True):
             tile.accumulate(mean, product)
     for mean in product_means:
         mean.pointer.store(mean.pointer.load(_MAX_BLOCK_SIZE) * weight)
 
-    for tile in iterate_tiles(2 if order == 1 else 1):
+    for tile in block.iterate_tiles(register_count):
+        xhat = tile.load(block.xhat)
         means = [tile.load(mean) for mean in product_means]
-        vectors = load_directions(tile)
-        tile.store(
-            result, equations.compute_derivative(variant.center, tile.load(xhat), vectors, means)
-        )
+        derivative = equations.compute_derivative(center, xhat, load_directions(tile), means)
+        tile.store(block.result, derivative)
 
 
 def _allocate_sums(layout: Layout) -> View:
+    """Returns a view of a zeroed array on the stack, with one value per row of a block."""
     pointer = allocate_stack(_MAX_BLOCK_SIZE, layout.dtype)
     pointer.store(full(0, _MAX_BLOCK_SIZE, layout.dtype))
-    return layout.view_samples(pointer)._replace(is_padded=True)
+    return layout.view_padded_samples(pointer)

@@ -1,68 +1,66 @@
-"""The forward pass's two loops over a block: one sums, and the other writes while it is in cache.
+"""The forward pass's two loops over a block: one sums x, and the other writes y.
 
-On the *fast path* the block's prescales are all 1 and its shifts 0, so the loops leave them out.
-That changes no bits.
+Each loop is compiled twice. The version for the *fast path* assumes that all prescales are 1 and
+all shifts are 0, and leaves them out. Both versions give the same bits.
 """
 
-import enum
-from typing import NamedTuple
-
+import jax
 import jax.numpy as jnp
 
-from jax_layernorm._src.backends.cpu.blocks import Block, Table
+from jax_layernorm._src.backends.cpu.block_statistics import (
+    BlockStatistics,
+    BlockSums,
+    StatisticsBuffer,
+)
+from jax_layernorm._src.backends.cpu.blocks import Block
+from jax_layernorm._src.backends.cpu.options import LoopOptions
 from jax_layernorm._src.core import equations
 from jax_layernorm._src.core.operands import Inputs
-from jax_layernorm._src.llvm import formats
+from jax_layernorm._src.llvm import formats, vectors
 from jax_layernorm._src.llvm.functions import subroutine
 from jax_layernorm._src.llvm.memory import Pointer
 from jax_layernorm._src.llvm.tiles import Tile, View
-from jax_layernorm._src.llvm.vectors import Vector, exp, full, full_like, where
+from jax_layernorm._src.llvm.vectors import Vector, full_like, where
 
 TILE_REGISTERS = 4
-
-
-class Parameters(enum.Enum):
-    """What scale and bias have one value for."""
-
-    PER_FEATURE = enum.auto()  # of a group's head, so their gradients are sums over the samples
-    PER_ELEMENT = enum.auto()  # each sample has its own
-    PER_SAMPLE = enum.auto()  # so their gradients are among the sums that dx needs
-
-
-class Options(NamedTuple):
-    """What the loops need to know of the call."""
-
-    center: bool
-    scale_offset: float
-    activation: str | None
-    parameters: Parameters
+VECTOR_OPERATIONS = equations.Operations(where, full_like, vectors.sigmoid)
 
 
 @subroutine
-def accumulate_moments(block: Block, memory: Pointer, center: bool, is_fast_path: bool) -> None:
-    table = block.layout.view_table(memory)
+def accumulate_moments(
+    block: Block,
+    buffer: StatisticsBuffer,
+    sum_arrays: BlockSums[Pointer],
+    options: LoopOptions,
+    is_fast_path: bool,
+) -> None:
+    """Adds each sample's deviations, their squares and any count of kept elements to its sums."""
+    statistics = view_statistics(block, buffer)
+    sums = view_sums(block, sum_arrays)
     for tile in block.iterate_to_sum(TILE_REGISTERS):
         tile.prefetch(block.inputs.residual, block.prefetch_distance)
-        deviation = compute_deviation(tile, table, load_x(tile, block.inputs), is_fast_path)
+        deviation = compute_deviation(tile, statistics, load_x(tile, block.inputs), is_fast_path)
         if block.inputs.mask is not None:
             is_kept = tile.load(block.inputs.mask) > 0
             deviation = where(is_kept, deviation, 0)
-            tile.accumulate(table.kept_count, where(is_kept, full_like(deviation, 1), 0))
-        add_moments(tile, table, deviation, center)
+            tile.accumulate(sums.kept_count, where(is_kept, tile.create_constant(1), 0))
+        add_moments(tile, sums, deviation, options.center)
 
 
 @subroutine
-def write_outputs(block: Block, memory: Pointer, options: Options, is_fast_path: bool) -> None:
-    table = block.layout.view_table(memory)
+def write_outputs(
+    block: Block, buffer: StatisticsBuffer, options: LoopOptions, is_fast_path: bool
+) -> None:
+    """Writes y, and x + residual if there is a residual."""
+    statistics = view_statistics(block, buffer)
     inputs = block.inputs
     for tile, target in block.iterate_to_write(TILE_REGISTERS):
         tile.prefetch(inputs.x, block.prefetch_distance)
         x = load_x(tile, inputs)
-        deviation = compute_deviation(tile, table, x, is_fast_path)
-        xhat = compute_xhat(tile, table, inputs, deviation, options.center)
-        y = equations.compute_output(
-            xhat, load_gamma(tile, inputs, options), load_beta(tile, inputs)
-        )
+        deviation = compute_deviation(tile, statistics, x, is_fast_path)
+        xhat = compute_xhat(tile, statistics, inputs, deviation, options.center)
+        gamma = load_gamma(tile, inputs, options)
+        y = equations.compute_output(xhat, gamma, load_beta(tile, inputs))
         if options.activation:
             y = equations.apply_activation(options.activation, y, VECTOR_OPERATIONS)
         if target.outputs.residual_out is not None:
@@ -70,14 +68,23 @@ def write_outputs(block: Block, memory: Pointer, options: Options, is_fast_path:
         tile.store(target.outputs.y, y)
 
 
-def add_moments(tile: Tile, table: Table[View], deviation: Vector, center: bool) -> None:
-    if center:  # otherwise the sum stays zero, and so does the mean
-        tile.accumulate(table.sum_deviation, deviation)
-    tile.accumulate(table.sum_squares, deviation * deviation)
+def view_statistics(block: Block, buffer: StatisticsBuffer) -> BlockStatistics[View]:
+    return BlockStatistics(*map(block.layout.view_padded_samples, buffer.get_fields()))
+
+
+def view_sums(block: Block, sum_arrays: BlockSums[Pointer]) -> BlockSums[View]:
+    sums: BlockSums[View] = jax.tree.map(block.layout.view_padded_samples, sum_arrays)
+    return sums
+
+
+def add_moments(tile: Tile, sums: BlockSums[View], deviation: Vector, center: bool) -> None:
+    if center:  # Otherwise this sum stays zero, and so does the mean.
+        tile.accumulate(sums.deviation, deviation)
+    tile.accumulate(sums.squared_deviation, deviation * deviation)
 
 
 def load_x(tile: Tile, inputs: Inputs[View]) -> Vector:
-    """With a residual, this is the sum, rounded as it is returned."""
+    """Loads x. With a residual, returns x + residual, rounded to the dtype of `residual_out`."""
     x = tile.load(inputs.x)
     if inputs.residual is None:
         return x
@@ -85,37 +92,37 @@ def load_x(tile: Tile, inputs: Inputs[View]) -> Vector:
     return formats.round_to(x + tile.load(inputs.residual), dtype)
 
 
-def load_gamma(tile: Tile, inputs: Inputs[View], options: Options) -> Vector:
+def load_gamma(tile: Tile, inputs: Inputs[View], options: LoopOptions) -> Vector:
     if inputs.scale is None:
-        return full(1, tile.lanes, tile.dtype)
+        return tile.create_constant(1)
     gamma: Vector = equations.compute_gamma(tile.load(inputs.scale), options.scale_offset)
     return gamma
 
 
 def load_beta(tile: Tile, inputs: Inputs[View]) -> Vector:
-    return full(-0.0, tile.lanes, tile.dtype) if inputs.bias is None else tile.load(inputs.bias)
+    # Adding -0.0 changes no value, so LLVM deletes the addition.
+    return tile.create_constant(-0.0) if inputs.bias is None else tile.load(inputs.bias)
 
 
-def compute_deviation(tile: Tile, table: Table[View], x: Vector, is_fast_path: bool) -> Vector:
+def compute_deviation(
+    tile: Tile, statistics: BlockStatistics[View], x: Vector, is_fast_path: bool
+) -> Vector:
     if is_fast_path:
         return x
-    return x * tile.load(table.prescale) - tile.load(table.shift)
+    return x * tile.load(statistics.prescale) - tile.load(statistics.shift)
 
 
 def compute_xhat(
-    tile: Tile, table: Table[View], inputs: Inputs[View], deviation: Vector, center: bool
+    tile: Tile,
+    statistics: BlockStatistics[View],
+    inputs: Inputs[View],
+    deviation: Vector,
+    center: bool,
 ) -> Vector:
-    mean = tile.load(table.mean) if center else 0
-    rstd = tile.load(table.rstd)
+    mean = tile.load(statistics.mean) if center else 0
+    rstd = tile.load(statistics.rstd)
     xhat: Vector = equations.standardize(deviation, mean, rstd)
     if inputs.mask is None:
         return xhat
-    # rstd is 0 in a sample of which the mask selects nothing, and 0 * inf would be NaN.
+    # A fully masked sample has rstd = 0. Its xhat must be 0 even where x is infinite or NaN.
     return where(rstd.equals(0), full_like(xhat, 0), xhat)
-
-
-def compute_sigmoid(y: Vector) -> Vector:
-    return 1 / (1 + exp(-y))
-
-
-VECTOR_OPERATIONS = equations.Operations(where, full_like, compute_sigmoid)

@@ -1,18 +1,32 @@
-"""The kernel for the forward and the backward pass: its parallel loops, and each one's task."""
+"""The kernel of the forward and the backward pass: its entry point, and what one task does."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import jax
 
-from jax_layernorm._src.backends.cpu import backward, forward, reduction, statistics, table
-from jax_layernorm._src.backends.cpu.addressing import Arguments, Results, locate_block
-from jax_layernorm._src.backends.cpu.blocks import TABLE_SIZE, Block
-from jax_layernorm._src.backends.cpu.forward import Parameters
-from jax_layernorm._src.backends.cpu.plan import Plan, Stores, Variant
-from jax_layernorm._src.backends.cpu.statistics import Workspace
+from jax_layernorm._src.backends.cpu import (
+    backward,
+    block_statistics,
+    forward,
+    reduction,
+    segments,
+)
+from jax_layernorm._src.backends.cpu.addressing import (
+    Arguments,
+    BlockPosition,
+    KernelCall,
+    Results,
+    locate_block,
+)
+from jax_layernorm._src.backends.cpu.block_statistics import StatisticsBuffer
+from jax_layernorm._src.backends.cpu.blocks import Block
+from jax_layernorm._src.backends.cpu.convergence import BlockContext, compute_block_statistics
+from jax_layernorm._src.backends.cpu.options import LoopOptions, ParameterMode
+from jax_layernorm._src.backends.cpu.schedule import Schedule
+from jax_layernorm._src.backends.cpu.variant import KernelVariant, StoreMode
+from jax_layernorm._src.backends.cpu.workspace import Workspace, allocate_workspace
 from jax_layernorm._src.llvm import abi, arrays, host
-from jax_layernorm._src.llvm.memory import Pointer, allocate_stack, emit_fence, request_huge_pages
+from jax_layernorm._src.llvm.memory import Pointer, emit_fence, request_huge_pages
 from jax_layernorm._src.llvm.threads import parallel_for
 from jax_layernorm._src.llvm.tracing import (
     Index,
@@ -25,187 +39,125 @@ from jax_layernorm._src.llvm.tracing import (
     to_scalar,
 )
 
-
-class Call(NamedTuple):
-    variant: Variant
-    plan: Plan[Scalar]
-    arguments: Arguments[Pointer]
-    results: Results[Pointer]
-
-
-class Work(NamedTuple):
-    """One block of a task."""
-
-    block: Block
-    epsilon: Pointer
-    first_sample: Index  # among those of all groups
-    scratch: Pointer | None  # the block's table, and then its segments' sums
-    follows_same_samples: Index  # the task's previous block had these samples, in another group
+_MIN_HUGE_PAGE_BYTES = 4 << 20  # a buffer of this size always covers a whole huge page
 
 
 def run_layer(
     frame: abi.Struct,
-    variant: Variant,
-    plan: Plan[Scalar],
+    variant: KernelVariant,
+    schedule: Schedule[Scalar],
     arguments: Arguments[Pointer],
     results: Results[Pointer],
 ) -> None:
-    call = Call(variant, plan, arguments, results)
-    if variant.requests_huge_pages:
-        size = plan.group_count * plan.samples_per_group * variant.layout.feature_count
-        for result in jax.tree.leaves((results.outputs, results.gradients.x)):
-            request_huge_pages(result, size)
+    """Runs the backward pass if `arguments` has cotangents, and otherwise the forward pass.
 
-    if variant.has_parts:
-        parallel_for(frame, plan.task_count * plan.part_count, _accumulate_part, call)
-        parallel_for(frame, plan.task_count, _finalize_parts, call)
-        parallel_for(frame, plan.task_count * plan.part_count, _write_part, call)
-    else:
-        parallel_for(frame, plan.task_count, _process_blocks, call)
+    This is the function that `ffi.call_kernel` traces.
+    """
+    element_count = schedule.group_count * schedule.samples_per_group * schedule.feature_count
+    for result in jax.tree.leaves((results.outputs, results.gradients.x)):
+        with emit_if(element_count * result.dtype.itemsize >= _MIN_HUGE_PAGE_BYTES):
+            request_huge_pages(result, element_count)
 
-    if partial_sums := jax.tree.leaves(results.partial_sums):
-        gradients = jax.tree.leaves((results.gradients.scale, results.gradients.bias))
-        reduction.reduce_partial_sums(frame, variant, plan, partial_sums, gradients)
+    call = KernelCall(frame.address, variant, schedule, arguments, results)
+    parallel_for(frame, schedule.task_count, _run_task, call)
+    if jax.tree.leaves(results.partial_sums):
+        reduction.reduce_partial_sums(frame, call)
 
 
-def _process_blocks(task: Scalar, call: Call) -> None:
-    variant = call.variant
-    features = (0, variant.layout.feature_count)
-    memory = allocate_stack(TABLE_SIZE, variant.layout.dtype)
+def _run_task(task: Scalar, call: KernelCall) -> None:
+    """Computes the statistics of each of the task's blocks, and then writes the block's results."""
+    frame_address, variant, schedule, arguments, results = call
+    workspace = allocate_workspace(
+        variant.workspace, schedule.workspace, results.scratch, task, frame_address
+    )
     is_fast_path = Variable(to_scalar(False))
-    for work in _iterate_blocks(task, call, features):
-        with emit_if(to_scalar(work.follows_same_samples).equals(0)):
-            workspace = Workspace(memory, work.epsilon)
-            stayed_fast = statistics.compute_statistics(variant, work.block, workspace)
+    for position, needs_statistics in _iterate_blocks(task, call):
+        block, first_sample = locate_block(call, position, workspace.saved_dy)
+        epsilon = arguments.inputs.epsilon + position.group * schedule.epsilon_group_stride
+        with emit_if(needs_statistics):
+            context = BlockContext(variant, block, workspace, epsilon, schedule.channels_per_sample)
+            stayed_fast = compute_block_statistics(context)
             is_fast_path.set(to_scalar(stayed_fast))
-        can_be_fast = stayed_fast is not False  # a Python False keeps that loop from being traced
-        _write_block(variant, work.block, memory, features, can_be_fast and is_fast_path.get())
-        _write_sample_results(call, work, memory)
-    if variant.stores is not Stores.CACHED:
+        # A Python False keeps the loop of the fast path from being traced.
+        has_fast_path = stayed_fast is not False
+        _write_block(variant, block, workspace, has_fast_path and is_fast_path.get())
+        if results.rstd is not None:
+            rstd = results.rstd + first_sample
+            block_statistics.write_rstd(rstd, workspace.statistics, to_scalar(block.sample_count))
+    if variant.store_mode is not StoreMode.CACHED:
         emit_fence()
 
 
-def _accumulate_part(task: Scalar, call: Call) -> None:
-    variant = call.variant
-    memory = allocate_stack(TABLE_SIZE, variant.layout.dtype)
-    for work in _iterate_blocks(task // call.plan.part_count, call):
-        assert work.scratch is not None
-        sums = statistics.get_stages(variant, work.block)[0]
-        is_fast_path = statistics.reset_table(variant, work.block, memory)
-        fields = statistics.get_sum_fields(work.block, memory, sums)
-        for feature, segment in work.block.iterate_segments(*_get_part_features(task, call)):
-            statistics.accumulate_segment(variant, segment, memory, sums, is_fast_path)
-            saved_fields = statistics.get_saved_fields(variant, work.scratch + TABLE_SIZE, feature)
-            for saved_field, field in zip(saved_fields, fields, strict=False):
-                arrays.copy_array(saved_field, field, to_scalar(variant.padded_block_size))
+def _iterate_blocks(task: Scalar, call: KernelCall) -> Iterator[tuple[BlockPosition, Index]]:
+    """Emits a loop over the blocks of `task`, and zeroes each chunk's partial sums before it.
 
-
-def _finalize_parts(task: Scalar, call: Call) -> None:
-    for work in _iterate_blocks(task, call):
-        assert work.scratch is not None
-        workspace = Workspace(work.scratch, work.epsilon, saved_sums=work.scratch + TABLE_SIZE)
-        statistics.compute_statistics(call.variant, work.block, workspace)
-        _write_sample_results(call, work, work.scratch)
-
-
-def _write_part(task: Scalar, call: Call) -> None:
-    features = _get_part_features(task, call)
-    for work in _iterate_blocks(task // call.plan.part_count, call, features):
-        assert work.scratch is not None
-        _write_block(call.variant, work.block, work.scratch, features, is_fast_path=False)
-    if call.variant.stores is not Stores.CACHED:
-        emit_fence()
-
-
-def _get_part_features(task: Scalar, call: Call) -> tuple[Index, Index]:
-    start = task % call.plan.part_count * call.plan.features_per_part
-    return start, minimum(start + call.plan.features_per_part, call.variant.layout.feature_count)
-
-
-def _iterate_blocks(
-    task: Scalar, call: Call, written_features: tuple[Index, Index] | None = None
-) -> Iterator[Work]:
-    """Before a chunk's first block, this zeroes its partial sums for any `written_features`."""
-    variant, plan, arguments, results = call
-    first_chunk = task * plan.chunks_per_task
-    chunk_count = plan.group_count * plan.chunks_per_group
-    with emit_loop(first_chunk, minimum(first_chunk + plan.chunks_per_task, chunk_count)) as chunk:
+    Yields:
+        A block's position, and a condition that is false if the block has the same samples as the
+        previous one, whose statistics are then still valid.
+    """
+    schedule = call.schedule
+    first_chunk = task * schedule.chunks_per_task
+    chunk_count = schedule.group_count * schedule.chunks_per_group
+    stop_chunk = minimum(first_chunk + schedule.chunks_per_task, chunk_count)
+    with emit_loop(first_chunk, stop_chunk) as chunk:
         chunk = to_scalar(chunk)
-        follows_same_samples: Index = False
-        if variant.shares_statistics:  # each chunk is one block, and the groups take turns on it
-            group = chunk % plan.group_count
-            first_block = chunk // plan.group_count
-            follows_same_samples = (group > 0) & (chunk > first_chunk)
+        needs_statistics: Index = True
+        if call.variant.shares_statistics:
+            # Each chunk is one block, and consecutive chunks are that block in each group.
+            group = chunk % schedule.group_count
+            first_block = chunk // schedule.group_count
+            needs_statistics = group.equals(0) | chunk.equals(first_chunk)
         else:
-            group = chunk // plan.chunks_per_group
-            first_block = chunk % plan.chunks_per_group * plan.blocks_per_chunk
-        if written_features and variant.options.parameters is Parameters.PER_FEATURE:
-            _zero_partial_sums(call, chunk, *written_features)
+            group = chunk // schedule.chunks_per_group
+            first_block = chunk % schedule.chunks_per_group * schedule.blocks_per_chunk
+        if call.variant.options.parameter_mode is ParameterMode.PER_FEATURE:
+            for sums in jax.tree.leaves(call.results.get_parameter_sums()):
+                arrays.zero_array(sums + chunk * call.parameter_count, call.parameter_count)
 
-        stop_block = minimum(first_block + plan.blocks_per_chunk, plan.blocks_per_group)
+        stop_block = minimum(first_block + schedule.blocks_per_chunk, schedule.blocks_per_group)
         with emit_loop(first_block, stop_block) as index:
-            block, sample = locate_block(variant, plan, arguments, results, group, chunk, index)
-            epsilon = arguments.inputs.epsilon + group * plan.epsilon_group_stride
-            scratch = results.scratch
-            if scratch is not None:
-                scratch += (group * plan.blocks_per_group + index) * variant.scratch_size
-            yield Work(block, epsilon, sample, scratch, follows_same_samples)
-
-
-def _zero_partial_sums(call: Call, chunk: Scalar, start: Index, stop: Index) -> None:
-    variant = call.variant
-    count = stop - start if variant.has_parts else variant.parameter_count
-    for sums in jax.tree.leaves(call.results.get_parameter_sums()):
-        arrays.zero_array(sums + chunk * variant.parameter_count + start, to_scalar(count))
-
-
-def _write_sample_results(call: Call, work: Work, memory: Pointer) -> None:
-    results = call.results
-    sample_count = to_scalar(work.block.sample_count)
-    if results.rstd is not None:
-        table.write_rstd(results.rstd + work.first_sample, memory, sample_count)
-    is_backward = results.gradients.x is not None
-    if is_backward and call.variant.options.parameters is Parameters.PER_SAMPLE:
-        gradients = jax.tree.map(
-            lambda pointer: pointer + work.first_sample, results.get_parameter_sums()
-        )
-        table.write_parameter_gradients(gradients, memory, sample_count)
+            yield BlockPosition(group, chunk, index), needs_statistics
 
 
 def _write_block(
-    variant: Variant,
-    block: Block,
-    memory: Pointer,
-    features: tuple[Index, Index],
+    variant: KernelVariant, block: Block, workspace: Workspace, is_fast_path: Index
+) -> None:
+    is_streamed = variant.store_mode is StoreMode.STREAMED
+    arguments = (workspace.statistics, variant.options, is_streamed, is_fast_path)
+    if workspace.segmentation is None:
+        write_segment(block, 0, *arguments)
+    else:
+        segments.for_each_segment(block, workspace.segmentation, write_segment, *arguments)
+
+
+def write_segment(
+    segment: Block,
+    _index: Index,
+    buffer: StatisticsBuffer,
+    options: LoopOptions,
+    is_streamed: bool,
     is_fast_path: Index,
 ) -> None:
-    for _, segment in block.iterate_segments(*features):
-        if variant.stores is Stores.STREAMED:
-            _stream_segment(variant, segment, memory, is_fast_path)
-        else:
-            _write_segment(variant, segment, memory, is_fast_path)
+    """Runs the version of the writing loop that applies to `segment`."""
+    write = forward.write_outputs if segment.cotangents.y is None else backward.write_gradients
 
+    def write_on_current_path(target: Block) -> None:
+        emit_if_else(
+            is_fast_path,
+            lambda: write(target, buffer, options, True),
+            lambda: write(target, buffer, options, False),
+        )
 
-def _stream_segment(variant: Variant, segment: Block, memory: Pointer, is_fast_path: Index) -> None:
-    """Writes with streaming stores, which need results that start on a cache line.
-
-    XLA promises less alignment than that. Misaligned results are rare, so they get no fast path.
-    """
+    if not is_streamed:
+        write_on_current_path(segment)
+        return
+    # A streaming store needs an address on a cache line, and XLA promises less alignment than that.
+    # A misaligned buffer is rare, so it gets no fast path.
     views = segment.get_large_results()
-    streamed = segment.with_large_results([view._replace(is_streamed=True) for view in views])
+    streamed = segment.replace_large_results([view._replace(is_streamed=True) for view in views])
     misalignment = sum(view.pointer.address % host.CACHE_LINE_BYTES for view in views)
     emit_if_else(
         misalignment,
-        lambda: _write_segment(variant, segment, memory, is_fast_path=False),
-        lambda: _write_segment(variant, streamed, memory, is_fast_path),
+        lambda: write(segment, buffer, options, False),
+        lambda: write_on_current_path(streamed),
     )
-
-
-def _write_segment(variant: Variant, segment: Block, memory: Pointer, is_fast_path: Index) -> None:
-    def write(is_fast: bool) -> None:
-        if segment.cotangents.y is None:
-            forward.write_outputs(segment, memory, variant.options, is_fast)
-        else:
-            backward.write_gradients(segment, memory, variant.options, is_fast)
-
-    emit_if_else(is_fast_path, lambda: write(is_fast=True), lambda: write(is_fast=False))

@@ -1,8 +1,11 @@
-"""Adds up the chunks' partial sums of the parameter gradients: in order, and in float64."""
+"""Adds the chunks' partial sums of dscale and dbias, in order and in float64."""
 
 from typing import NamedTuple
 
-from jax_layernorm._src.backends.cpu.plan import REDUCTION_PIECE_SIZE, Plan, Variant
+import jax
+
+from jax_layernorm._src.backends.cpu.addressing import KernelCall
+from jax_layernorm._src.backends.cpu.schedule import REDUCTION_PIECE_SIZE
 from jax_layernorm._src.llvm import abi, arrays
 from jax_layernorm._src.llvm.memory import Pointer, allocate_stack
 from jax_layernorm._src.llvm.threads import parallel_for
@@ -10,40 +13,40 @@ from jax_layernorm._src.llvm.tracing import Scalar, ceil_div, emit_loop, minimum
 from jax_layernorm._src.llvm.vectors import FLOAT64
 
 
-class Sizes(NamedTuple):
-    """None is static, so all variants with the same dtypes share one function."""
+class ReductionSizes(NamedTuple):
+    """All fields are run-time values, so one compiled function serves every shape."""
 
     task_count: Scalar
     group_count: Scalar
     chunks_per_group: Scalar
-    parameter_count: Scalar
+    parameter_count: Scalar  # in one group
 
 
-def reduce_partial_sums(
-    frame: abi.Struct,
-    variant: Variant,
-    plan: Plan[Scalar],
-    partial_sums: list[Pointer],
-    gradients: list[Pointer],
-) -> None:
-    sizes = Sizes(
-        task_count=plan.reduction_task_count,
-        group_count=plan.group_count,
-        chunks_per_group=plan.chunks_per_group,
-        parameter_count=to_scalar(variant.parameter_count),
+def reduce_partial_sums(frame: abi.Struct, call: KernelCall) -> None:
+    """Writes the call's dscale and dbias from its partial sums."""
+    schedule = call.schedule
+    sizes = ReductionSizes(
+        task_count=schedule.reduction_task_count,
+        group_count=schedule.group_count,
+        chunks_per_group=schedule.chunks_per_group,
+        parameter_count=call.parameter_count,
     )
+    partial_sums = jax.tree.leaves(call.results.partial_sums)
+    gradients = jax.tree.leaves((call.results.gradients.scale, call.results.gradients.bias))
     parallel_for(frame, sizes.task_count, _reduce_pieces, sizes, partial_sums, gradients)
 
 
 def _reduce_pieces(
-    task: Scalar, sizes: Sizes, partial_sums: list[Pointer], gradients: list[Pointer]
+    task: Scalar, sizes: ReductionSizes, partial_sums: list[Pointer], gradients: list[Pointer]
 ) -> None:
+    """Reduces the pieces of `task`. A piece is a run of one group's parameters that fits in L1."""
     task_count, group_count, chunks_per_group, parameter_count = sizes
     totals = allocate_stack(REDUCTION_PIECE_SIZE, FLOAT64)
     pieces_per_group = ceil_div(parameter_count, REDUCTION_PIECE_SIZE)
     piece_count = group_count * pieces_per_group
     first_piece = task * piece_count // task_count
-    with emit_loop(first_piece, (task + 1) * piece_count // task_count) as piece:
+    stop_piece = (task + 1) * piece_count // task_count
+    with emit_loop(first_piece, stop_piece) as piece:
         group = to_scalar(piece) // pieces_per_group
         start = to_scalar(piece) % pieces_per_group * REDUCTION_PIECE_SIZE
         count = minimum(parameter_count - start, REDUCTION_PIECE_SIZE)

@@ -1,4 +1,4 @@
-"""The CPU kernel under use: ranges, bits, tiles, threads, memory and exit."""
+"""The CPU kernel on extreme magnitudes, large shapes, several threads and long runs."""
 
 import os
 import re
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from processes import run_python
+from processes import run_script
 from reference import (
     assert_close,
     assert_matches_reference,
@@ -25,16 +25,6 @@ import jax_layernorm as ln
 
 pytestmark = pytest.mark.usefixtures("cpu")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process controls")
-
-STEP = """
-    import jax, numpy as np, jax_layernorm as ln
-    rng = np.random.default_rng(0)
-    loss = lambda p, x, axis=-1: ln.apply(p, x, axis=axis, implementation="llvm")
-    def step(p, x, axis=-1):
-        y, pullback = jax.vjp(lambda p, x: loss(p, x, axis), p, x)
-        return y, pullback(x * x)
-    step = jax.jit(step, static_argnums=2)
-"""
 
 
 @pytest.mark.parametrize(
@@ -66,28 +56,29 @@ def test_sizes_that_stream_prefetch_split_and_take_each_tile(shape, axis, dtype)
 
 @pytest.mark.parametrize("axis", [-1, 0])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_dx_whatever_the_sizes_of_x_dy_and_scale(dtype, axis):
-    """Each sample has its own powers of two, chosen so that dx is inside the type's range."""
-    rng, reach = np.random.default_rng(0), np.finfo(dtype).maxexp - 16
-    x, dy, scale = (
-        draw_normal((400, 37), dtype),
-        draw_normal((400, 37), dtype, 1),
-        draw_normal(37, dtype, 2),
-    )
+def test_dx_for_any_magnitudes_of_x_dy_and_scale(dtype, axis):
+    """Each sample is scaled by its own powers of two. Those whose dx is in range are compared."""
+    rng = np.random.default_rng(0)
+    max_exponent = np.finfo(dtype).maxexp - 16
+    x = draw_normal((400, 37), dtype)
+    dy = draw_normal((400, 37), dtype, seed=1)
+    scale = draw_normal(37, dtype, seed=2)
     expected = mlpack(x, scale, scale, dy, epsilon=0)[1]
     orient = np.asarray if axis else np.transpose
-    for of_scale in (0, reach // 2, reach, -reach // 2, -reach):
-        of_x, of_dy = rng.integers(-reach, reach, (2, 400, 1))
-        of_dx = of_dy + of_scale - of_x
-        arguments = orient(np.ldexp(x, of_x)), np.ldexp(scale, of_scale), scale
+    for scale_exponent in np.array([0, 1, 2, -1, -2]) * max_exponent // 2:
+        x_exponent, dy_exponent = rng.integers(-max_exponent, max_exponent, (2, 400, 1))
+        dxhat_exponent = dy_exponent + scale_exponent
+        dx_exponent = dxhat_exponent - x_exponent
+        scaled_x = orient(np.ldexp(x, x_exponent))
+        scaled_dy = orient(np.ldexp(dy, dy_exponent))
+        arguments = (scaled_x, np.ldexp(scale, scale_exponent), scale, scaled_dy)
         with jax.enable_x64(dtype == np.float64):
-            options = {"axis": axis, "epsilon": 0, "implementation": "llvm"}
-            dx = orient(run_vjp(*arguments, orient(np.ldexp(dy, of_dy)), **options)[1])
-        inside = ((abs(of_dx) < reach - 10) & (abs(of_dy + of_scale) < 1.5 * reach))[:, 0]
-        assert inside.sum() > 100
-        assert_close(
-            np.ldexp(dx[inside], -of_dx[inside]), expected[inside], 50 * np.finfo(dtype).eps
-        )
+            dx = orient(run_vjp(*arguments, axis=axis, epsilon=0, implementation="llvm")[1])
+        has_finite_dx = abs(dx_exponent) < max_exponent - 10
+        is_compared = (has_finite_dx & (abs(dxhat_exponent) < 1.5 * max_exponent))[:, 0]
+        assert is_compared.sum() > 100
+        unscaled_dx = np.ldexp(dx[is_compared], -dx_exponent[is_compared])
+        assert_close(unscaled_dx, expected[is_compared], 50 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +97,7 @@ def test_dx_whatever_the_sizes_of_x_dy_and_scale(dtype, axis):
         "huge",
         "tiny",
         "cancelling",
-        "subnormal_r",
+        "subnormal_rstd",
         "zero_scale",
         "zero_dy",
         "huge_scale",
@@ -120,7 +111,7 @@ def test_dx_when_products_leave_the_range(x, dy, scale, epsilon):
 
 
 @pytest.mark.parametrize(
-    ("features", "many", "dtype", "layer"),
+    ("feature_count", "batch_size", "dtype", "layer"),
     [
         (3, 3001, np.float32, ln.layer_norm),
         (7, 3001, np.float32, ln.layer_norm),
@@ -132,28 +123,28 @@ def test_dx_when_products_leave_the_range(x, dy, scale, epsilon):
     ],
     ids=["3", "7", "silu", "add", "streams", "staged", "splits"],
 )
-def test_a_row_has_the_same_bits_in_any_batch(features, many, dtype, layer):
-    """The batches take other tiles, stream, split their rows, and make blocks go round again."""
-    sizes = np.float32([[1, 0, 1], [1, 1e3, 1], [1e25, 0, 1e30], [1, 0, 1e-30], [np.nan, 0, 1]])
-    x, dy = (
-        draw_normal((5, features)) * sizes[:, :1] + sizes[:, 1:2],
-        draw_normal((5, features), seed=1),
-    )
-    x, dy, scale = x.astype(dtype), (dy * sizes[:, 2:]).astype(dtype), draw_normal(features, seed=2)
+def test_a_row_has_the_same_bits_in_any_batch(feature_count, batch_size, dtype, layer):
+    """The batches differ in their blocks, their stores, their threads and their attempts."""
+    x_scales = np.float32([[1], [1], [1e25], [1], [np.nan]])
+    x_offsets = np.float32([[0], [1e3], [0], [0], [0]])
+    dy_scales = np.float32([[1], [1], [1e30], [1e-30], [1]])
+    x = (draw_normal((5, feature_count)) * x_scales + x_offsets).astype(dtype)
+    dy = (draw_normal((5, feature_count), seed=1) * dy_scales).astype(dtype)
+    scale = draw_normal(feature_count, seed=2)
 
     @jax.jit
     def step(x, scale, dy):
         y, pullback = jax.vjp(partial(layer, implementation="llvm"), x, scale, scale)
         return y, pullback(dy)[0]
 
-    def y_and_dx(rows):
+    def compute_y_and_dx(rows):
         return np.float32(step(x[rows], scale, dy[rows]))
 
-    together = y_and_dx(np.arange(5))
-    assert np.isfinite(together[:, :4]).all()
-    mostly_plain = np.r_[np.zeros(many - 9, int), 1, 0, 2, 0, 0, 3, 0, 4, 0]
-    for rows in ([0], [1], [2], [3], mostly_plain):
-        np.testing.assert_array_equal(y_and_dx(rows), together[:, rows])
+    expected = compute_y_and_dx(np.arange(5))
+    assert np.isfinite(expected[:, :4]).all()
+    mostly_ordinary_rows = np.r_[np.zeros(batch_size - 9, int), 1, 0, 2, 0, 0, 3, 0, 4, 0]
+    for rows in ([0], [1], [2], [3], mostly_ordinary_rows):
+        np.testing.assert_array_equal(compute_y_and_dx(rows), expected[:, rows])
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((70, 20_001), -1), ((3001, 1000), 0)])
@@ -164,9 +155,10 @@ def test_splitting_samples_between_threads_keeps_the_bits(shape, axis, monkeypat
         draw_normal(shape[axis]),
         draw_normal(shape, seed=1),
     )
-    programs, results = set(), []
-    for processors in (1, 64):
-        monkeypatch.setattr(os, "cpu_count", lambda count=processors: count)
+    programs = set()
+    results = []
+    for processor_count in (1, 64):
+        monkeypatch.setattr(os, "cpu_count", lambda count=processor_count: count)
         step = jax.jit(lambda *a: run_vjp(*a, axis=axis, implementation="llvm")).lower(*arguments)
         programs.add(step.as_text())
         results.append(step.compile()(*arguments))
@@ -193,11 +185,12 @@ def test_broadcast_parameters_and_activations_take_one_call(shape, parameters, o
         draw_normal(shape, seed=3),
     )
 
-    def ours(*arguments):
+    def run_on_kernel(*arguments):
         return run_vjp(*arguments, implementation="llvm", **options)
 
-    assert count_kernel_calls(ours, *arguments) == (1, 1)
-    assert_trees_close(ours(*arguments), run_vjp(*arguments, implementation="xla", **options))
+    assert count_kernel_calls(run_on_kernel, *arguments) == (1, 1)
+    expected = run_vjp(*arguments, implementation="xla", **options)
+    assert_trees_close(run_on_kernel(*arguments), expected)
 
 
 @pytest.mark.parametrize("axis", [-1, 0])
@@ -212,16 +205,34 @@ def test_an_infinity_makes_its_whole_sample_nan_without_centring(axis):
         np.testing.assert_array_equal(np.isnan(result), expected)
 
 
+@pytest.mark.regression
+@pytest.mark.parametrize("axis", [-1, 0])
+@pytest.mark.parametrize("activation", [None, jax.nn.relu, jax.nn.silu])
+def test_a_masked_element_whose_y_overflows_changes_no_gradient(activation, axis):
+    orient = np.asarray if axis else np.transpose
+    mask = draw_normal((70, 101), seed=1) > -1
+    dy = orient(draw_normal(mask.shape, seed=2) * mask)
+    scale = np.full(101, 1e3, np.float32)
+    options = {"mask": orient(mask), "axis": axis, "activation": activation}
+
+    def compute_gradients(masked_value):
+        x = orient(np.where(mask, draw_normal(mask.shape), np.float32(masked_value)))
+        return run_vjp(x, scale, scale, dy, implementation="llvm", **options)[1:]
+
+    for masked_value in (1e36, -1e36, np.finfo(np.float32).min, np.inf, np.nan):
+        assert_trees_close(compute_gradients(masked_value), compute_gradients(0), 0)
+
+
 def test_silu_over_the_whole_range():
     y = np.float32([*np.linspace(-110, 110, 2001), -3e38, 3e38, np.nan])
     zeros = np.zeros_like(y)
-    ours, _, _, slope = run_vjp(
+    actual, _, _, slope = run_vjp(
         zeros, zeros, y, zeros + 1, activation=jax.nn.silu, implementation="llvm"
     )
-    gate = np.exp(-np.logaddexp(0, -np.float64(y[:-1])))
-    np.testing.assert_allclose(ours[:-1], y[:-1] * gate, 1e-5, 1e-35)
-    np.testing.assert_allclose(slope[:-1], gate + y[:-1] * gate * (1 - gate), 0, 2e-6)
-    assert np.isnan(ours[-1])
+    sigmoid = np.exp(-np.logaddexp(0, -np.float64(y[:-1])))
+    np.testing.assert_allclose(actual[:-1], y[:-1] * sigmoid, 1e-5, 1e-35)
+    np.testing.assert_allclose(slope[:-1], sigmoid + y[:-1] * sigmoid * (1 - sigmoid), 0, 2e-6)
+    assert np.isnan(actual[-1])
 
 
 @pytest.mark.parametrize("shape", [(64, 48), (4, 16, 48), (2, 4, 8, 48)])
@@ -245,11 +256,9 @@ def test_an_axis_of_size_one_costs_no_copy(shape):
 
 
 def test_a_large_fused_add_with_parameters_per_group():
-    x, residual, scale = (
-        draw_normal((3, 900, 777)),
-        draw_normal((3, 900, 777), seed=1),
-        draw_normal((3, 777)),
-    )
+    x = draw_normal((3, 900, 777))
+    residual = draw_normal((3, 900, 777), seed=1)
+    scale = draw_normal((3, 777))
 
     def step(implementation):
         layer = jax.vmap(lambda *a: ln.add_layer_norm(*a, implementation=implementation))
@@ -275,66 +284,44 @@ def test_eight_python_threads_at_once():
     step = jax.jit(lambda x, scale, bias: run_vjp(x, scale, bias, x * x, implementation="llvm"))
     expected = [step(*arguments) for arguments in inputs]
 
-    def repeat(index):
+    def check_repeatedly(index):
         with jax.default_device(jax.devices("cpu")[0]):
             for _ in range(30):
                 jax.tree.map(np.testing.assert_array_equal, step(*inputs[index]), expected[index])
 
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(repeat, range(8)))
+        list(pool.map(check_repeatedly, range(8)))
 
 
-def test_inputs_are_left_alone_and_may_be_donated():
-    host = draw_normal((600, 256)), draw_normal((600, 256), seed=1), draw_normal(256)
-    arguments = [jnp.array(array) for array in host]
+def test_inputs_are_not_modified_and_may_be_donated():
+    originals = draw_normal((600, 256)), draw_normal((600, 256), seed=1), draw_normal(256)
+    arguments = [jnp.array(array) for array in originals]
 
     def step(x, residual, scale):
         results, pullback = jax.vjp(ln.add_layer_norm, x, residual, scale)
         return results, pullback(results)
 
     expected = jax.block_until_ready(jax.jit(step)(*arguments))
-    jax.tree.map(np.testing.assert_array_equal, tuple(arguments), host)
+    jax.tree.map(np.testing.assert_array_equal, tuple(arguments), originals)
     assert_trees_close(jax.jit(step, donate_argnums=(0, 1, 2))(*arguments), expected, 0)
     assert arguments[0].is_deleted()
 
 
 @linux_only
+@pytest.mark.slow
 def test_one_processor_gives_the_same_bits_as_all():
-    script = f"""
-    import hashlib, os, sys
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
-    {STEP}
-    for shape, axis in [((3000, 320), -1), ((320, 3000), 0), ((9000, 1001), -1)]:
-        results = step(ln.init(shape[axis]), rng.standard_normal(shape, np.float32), axis)
-        print(hashlib.sha256(b"".join(r.tobytes() for r in jax.tree.leaves(results))).hexdigest())
-    """
-    assert run_python(script, 1) == run_python(script, os.cpu_count())
+    digests = [run_script("hash_kernel_results.py", count) for count in (1, os.cpu_count())]
+    assert digests[0] == digests[1]
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_hundred_thousand_calls_keep_memory_flat():
-    # A loop inside XLA, on an input large enough to allocate a job for the thread pool each time.
-    growth = run_python(
-        f"""
-    {STEP}
-    x, params = rng.standard_normal((512, 128), np.float32), ln.init(128)
-    repeat = jax.jit(lambda n: jax.lax.fori_loop(0, n, lambda _, x: loss(params, x), x))
-    resident = lambda: int(open("/proc/self/statm").read().split()[1]) * 4096
-    for _ in range(3):
-        repeat(2000).block_until_ready()
-    before = resident()
-    repeat(100_000).block_until_ready()
-    print(resident() - before)
-    """
-    )
-    assert int(growth) < 100_000 * 32  # a leaked job is 64 bytes
+    call_count = 100_000
+    growth_bytes = int(run_script("measure_kernel_memory.py", call_count))
+    assert growth_bytes < call_count * 32  # a leaked job is 64 bytes
 
 
-def test_exit_with_work_in_flight():
-    script = f"""
-    {STEP}
-    x, params = jax.numpy.ones((4096, 1024)), ln.init(1024)
-    pending = [step(params, x) for _ in range(20)]
-    print("leaving")
-    """
-    assert run_python(script) == "leaving"
+@pytest.mark.slow
+def test_exit_while_kernels_are_running():
+    assert run_script("exit_with_pending_kernels.py") == "exiting"

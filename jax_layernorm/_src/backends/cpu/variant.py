@@ -1,0 +1,129 @@
+"""Chooses the static facts that a kernel is compiled for.
+
+They include no batch size, and no length above MAX_STATIC_LINE_LENGTH. A program that meets many
+lengths or image sizes therefore compiles a bounded number of kernels.
+"""
+
+import enum
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jax_layernorm._src.backends.cpu import blocks
+from jax_layernorm._src.backends.cpu.blocks import MAX_STACK_COPY_SIZE, MAX_STATIC_LINE_LENGTH
+from jax_layernorm._src.backends.cpu.call_shapes import CallShapes
+from jax_layernorm._src.backends.cpu.options import LoopOptions, ParameterMode
+from jax_layernorm._src.backends.cpu.workspace import MAX_STACK_BLOCK_SIZE, WorkspaceNeeds
+
+# Samples of up to this many features are special cases in convergence.py.
+MAX_FEW_FEATURES = 8
+# Below this many elements, a specialised loop saves less time than compiling it takes.
+_MIN_SPECIALIZED_SIZE = 8192
+_MIN_PREFETCH_BYTES = 8 << 20  # a call of this size is unlikely to find its operands in a cache
+_MAX_PREFETCHED_BLOCK_BYTES = 256 << 10  # a larger next block would evict the current one
+
+
+class StoreMode(enum.Enum):
+    """How the results that have x's shape are written."""
+
+    CACHED = enum.auto()  # with ordinary stores
+    STREAMED = enum.auto()  # with stores that bypass the caches, which need whole cache lines
+    STAGED = enum.auto()  # to the stack, and from there with stores that bypass the caches
+
+
+class KernelVariant(NamedTuple):
+    """What a kernel is compiled for, apart from the dtypes of the operands that are present."""
+
+    options: LoopOptions
+    is_columns: bool
+    static_line_length: int | None  # None if the length is a run-time value
+    has_whole_tiles: bool  # see `Matrix`
+    capped_feature_count: int  # a whole sample's feature count, or MAX_FEW_FEATURES + 1 if less
+    has_heads: bool  # whether consecutive rows cycle through several sets of parameters
+    merges_channels: bool  # whether a sample consists of several channels
+    shares_statistics: bool  # whether all groups normalise the same x, as an ensemble does
+    has_fast_path: bool  # whether the loops are also compiled without prescales and shifts
+    prefetches: bool
+    store_mode: StoreMode
+    saves_dy_in_dx: bool  # see `Block.saved_dy`
+    workspace: WorkspaceNeeds
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The compute dtype."""
+        return self.workspace.dtype
+
+
+def select_variant(call: CallShapes, block_size: int) -> KernelVariant:
+    """Returns the variant for `call`, whose blocks have `block_size` samples."""
+    config = call.config
+    shape = call.shape
+    parameter_mode = _select_parameter_mode(call)
+    is_static = call.line_length <= MAX_STATIC_LINE_LENGTH
+    # Leaving out the code for a partial tile shortens the first call, but doubles the number of
+    # variants. So it is done for a layer's width, and not for a length or an image size.
+    is_width = not call.is_columns and parameter_mode is not ParameterMode.PER_CHANNEL
+    has_one_x = len(call.inputs.x) == 1 and call.inputs.epsilon.size == 1
+    block_bytes = block_size * call.sample_bytes
+
+    can_save_dy = config.activation == "silu" and call.gradients.x is not None
+    fits_on_stack = block_size * shape.feature_count <= MAX_STACK_COPY_SIZE
+    saves_dy_on_stack = can_save_dy and fits_on_stack and not call.is_columns
+    has_wide_dx = can_save_dy and call.gradients.x.dtype == call.compute_dtype
+    saves_dy_in_dx = has_wide_dx and not saves_dy_on_stack
+    return KernelVariant(
+        options=LoopOptions(config.center, config.scale_offset, config.activation, parameter_mode),
+        is_columns=call.is_columns,
+        static_line_length=call.line_length if is_static else None,
+        has_whole_tiles=is_width and blocks.has_whole_tiles(call.line_length, call.compute_dtype),
+        capped_feature_count=min(
+            shape.feature_count * call.channels_per_sample, MAX_FEW_FEATURES + 1
+        ),
+        has_heads=shape.head_count > 1 and parameter_mode is ParameterMode.PER_FEATURE,
+        merges_channels=call.channels_per_sample > 1,
+        shares_statistics=has_one_x and shape.group_count > 1 and len(call.large_operands) == 1,
+        has_fast_path=call.element_count >= _MIN_SPECIALIZED_SIZE,
+        prefetches=(
+            call.total_bytes >= _MIN_PREFETCH_BYTES and block_bytes <= _MAX_PREFETCHED_BLOCK_BYTES
+        ),
+        store_mode=StoreMode.CACHED if saves_dy_in_dx else _select_store_mode(call, block_size),
+        saves_dy_in_dx=saves_dy_in_dx,
+        workspace=WorkspaceNeeds(
+            dtype=call.compute_dtype,
+            is_segmented=call.segment_count > 1,
+            has_large_blocks=block_size > MAX_STACK_BLOCK_SIZE,
+            saves_dy=saves_dy_on_stack,
+        ),
+    )
+
+
+def _select_parameter_mode(call: CallShapes) -> ParameterMode:
+    inputs = call.inputs
+    feature_count = call.shape.feature_count
+    parameters = jax.tree.leaves((inputs.scale, inputs.bias, call.gradients.bias))
+    if any(parameter.shape[3] < feature_count for parameter in parameters):
+        return ParameterMode.PER_CHANNEL
+    # Each group of one sample would be a block of its own. With parameters per element, the groups
+    # are the rows of a single group, and share blocks.
+    has_one_sample_per_group = call.element_count == len(inputs.x) * feature_count
+    can_merge_groups = has_one_sample_per_group and inputs.epsilon.size == 1
+    if can_merge_groups and call.element_count >= _MIN_SPECIALIZED_SIZE:
+        return ParameterMode.PER_ELEMENT
+    return ParameterMode.PER_FEATURE
+
+
+def _select_store_mode(call: CallShapes, block_size: int) -> StoreMode:
+    if not call.should_bypass_caches:
+        return StoreMode.CACHED
+    if call.is_columns:
+        is_aligned = all(map(call.fills_cache_lines, (call.shape.column_count, block_size)))
+        return StoreMode.STREAMED if is_aligned else StoreMode.CACHED
+    if call.has_streamable_rows:
+        return StoreMode.STREAMED
+    # What is staged at a time, which is a segment of the block, must be contiguous and small.
+    if call.segment_count > 1:
+        can_stage = block_size == 1
+    else:
+        can_stage = block_size * call.shape.feature_count <= MAX_STACK_COPY_SIZE
+    return StoreMode.STAGED if can_stage else StoreMode.CACHED
