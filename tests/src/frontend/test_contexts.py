@@ -127,6 +127,15 @@ def test_contexts_nest_and_end_on_an_error():
     assert not is_on_reference()
 
 
+def test_leaving_a_context_restores_the_enclosing_one():
+    with ln.default_implementation("xla"):
+        with ln.default_implementation("reference"):
+            pass
+        assert not is_on_reference()
+        assert count_kernel_calls(ln.layer_norm, X) == (0, 0)
+    assert count_kernel_calls(ln.layer_norm, X) == (1, 0)
+
+
 def test_the_context_acts_on_its_own_thread():
     context = ln.default_implementation("reference")
     with ThreadPoolExecutor(1) as pool:
