@@ -45,7 +45,8 @@ def run_sharded(norm):
         return jax.device_get(step(*jax.device_put([x, scale, dy], shardings)))
 
 
-norms = [ln.layer_norm, ln.rms_norm]
+# With equal epsilons, the two programs differ in nothing but the norm.
+norms = [partial(norm, epsilon=1e-6) for norm in (ln.layer_norm, ln.rms_norm)]
 expected = [
     jax.jit(partial(run_vjp, partial(norm, implementation="xla")))(x, scale, dy) for norm in norms
 ]

@@ -57,8 +57,13 @@ def shard_batch(x, axis_type=AxisType.Auto):
 
 
 def lower_norm(norm=ln.layer_norm, implementation=None):
-    """Lowers a new function under Auto axes. All such programs have the same name."""
-    return jax.jit(lambda x: norm(x, implementation=implementation)).lower(shard_batch(X))
+    """Lowers a new function under Auto axes.
+
+    All such programs have the same name and the same epsilon, so only the norm distinguishes them.
+    """
+    return jax.jit(lambda x: norm(x, epsilon=1e-8, implementation=implementation)).lower(
+        shard_batch(X)
+    )
 
 
 def has_kernel(lowered):

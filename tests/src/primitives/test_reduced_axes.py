@@ -135,6 +135,23 @@ def test_gradients_are_not_summed_over_reduced_axes(
     assert 'target="jax_layernorm_backward' in compiled.as_text()
 
 
+@pytest.mark.regression
+@pytest.mark.optimized
+def test_a_reduced_bfloat16_parameter_is_summed_over_other_axes_in_float32():
+    dy = np.zeros((8, 32), jnp.bfloat16)
+    # Two devices along "b" sum to 257, which bfloat16 cannot represent, and -256.
+    dy[:3] = np.array([256, 1, -256])[:, None]
+
+    @jax.jit
+    def compute_bias_gradient(x, bias, dy):
+        _, pullback = jax.vjp(partial(ln.layer_norm, x, None), bias)
+        return jax.reshard(pullback(dy)[0], P())
+
+    x, dy = jax.device_put((draw_normal(dy.shape, jnp.bfloat16), dy), P(("a", "b")))
+    bias = jax.device_put(SCALE.astype(jnp.bfloat16), REDUCED)
+    np.testing.assert_array_equal(compute_bias_gradient(x, bias, dy), np.ones(32))
+
+
 def test_accumulation_under_scan_needs_one_all_reduce_after_the_loop():
     def accumulate(params, batches):
         def add_gradients(totals, x):

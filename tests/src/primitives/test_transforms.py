@@ -433,3 +433,28 @@ def test_parameters_mapped_over_an_inner_axis_need_no_transpose(arrangement, cpu
     }[arrangement]
     text = jax.jit(step).lower(x, scales, scales).compile().as_text()
     assert " transpose(" not in text and " copy(" not in text
+
+
+@pytest.mark.regression
+def test_a_constant_bias_still_shifts_the_activation_in_the_backward_pass(cpu):
+    def differentiate(layer):
+        return jax.jit(jax.grad(make_loss(layer)))(X, SCALE, BIAS)
+
+    actual = differentiate(partial(ln.layer_norm, activation=jax.nn.relu))
+    assert_trees_close(actual, differentiate(lambda *a: jax.nn.relu(apply_formula(*a))))
+
+
+@pytest.mark.regression
+@pytest.mark.optimized
+def test_an_ensemble_sums_its_input_gradients_in_float32(cpu):
+    """The members' gradients are 256 g, g and -256 g. A sum in bfloat16 would lose g."""
+    x = X.astype(jnp.bfloat16)
+    scales = np.float32([256, 1, -256])[:, None] * np.ones((1, WIDTH), np.float32)
+    dy = draw_normal(X.shape, jnp.bfloat16, seed=3)
+
+    @jax.jit
+    def compute_gradient(x, scales):
+        _, pullback = jax.vjp(lambda x: jax.vmap(ln.layer_norm, (None, 0))(x, scales), x)
+        return pullback(jnp.broadcast_to(dy, (len(scales), *dy.shape)))[0]
+
+    assert_trees_close(compute_gradient(x, scales), compute_gradient(x, scales[1:2]))
