@@ -4,10 +4,11 @@ An *unreduced* array holds a partial sum on each device. A *reduced* array is re
 cotangent is unreduced. Programs mark parameters as reduced to postpone the all-reduce of their
 gradients, for example until several microbatches have been accumulated.
 
-The primitives support neither state, so the frontend calls these functions around them:
+The primitives support neither state, so the frontend takes these steps for a call that has such an
+operand:
 
 1. `strip_reduced_axes` converts each operand to a plain array. A scale or a bias may stay reduced.
-2. If `has_reduced_operand` then holds, `call_forward` replaces `definitions.forward`.
+2. `call_forward` binds the forward primitive, in place of `definitions.forward`.
 3. `restore_reduced_axes` marks each result as reduced if x was.
 """
 

@@ -241,6 +241,7 @@ def test_parameter_gradients_cross_devices_in_float32(is_manual):
         np.testing.assert_array_equal(pullback(jax.device_put(dy, spec))[2], np.full(32, 2))
 
 
+@pytest.mark.slow
 def test_second_order_under_explicit_axes():
     def differentiate_penalty(layer):
         return jax.jit(jax.grad(lambda *a: (differentiate(layer)(*a)[1] ** 2).sum(), (0, 1, 2)))

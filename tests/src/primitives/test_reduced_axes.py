@@ -135,11 +135,10 @@ def test_gradients_are_not_summed_over_reduced_axes(
     assert 'target="jax_layernorm_backward' in compiled.as_text()
 
 
-@pytest.mark.regression
 @pytest.mark.optimized
 def test_a_reduced_bfloat16_parameter_is_summed_over_other_axes_in_float32():
     dy = np.zeros((8, 32), jnp.bfloat16)
-    # Two devices along "b" sum to 257, which bfloat16 cannot represent, and -256.
+    # The two devices along "b" have the partial sums -256 and 257, which bfloat16 would round.
     dy[:3] = np.array([256, 1, -256])[:, None]
 
     @jax.jit

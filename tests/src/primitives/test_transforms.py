@@ -435,7 +435,6 @@ def test_parameters_mapped_over_an_inner_axis_need_no_transpose(arrangement, cpu
     assert " transpose(" not in text and " copy(" not in text
 
 
-@pytest.mark.regression
 def test_a_constant_bias_still_shifts_the_activation_in_the_backward_pass(cpu):
     def differentiate(layer):
         return jax.jit(jax.grad(make_loss(layer)))(X, SCALE, BIAS)
@@ -444,7 +443,6 @@ def test_a_constant_bias_still_shifts_the_activation_in_the_backward_pass(cpu):
     assert_trees_close(actual, differentiate(lambda *a: jax.nn.relu(apply_formula(*a))))
 
 
-@pytest.mark.regression
 @pytest.mark.optimized
 def test_an_ensemble_sums_its_input_gradients_in_float32(cpu):
     """The members' gradients are 256 g, g and -256 g. A sum in bfloat16 would lose g."""
