@@ -23,9 +23,6 @@ from jax import Array, lax
 from jax_layernorm._src.core import activations, equations, statistics
 from jax_layernorm._src.core.operands import Inputs, NormConfig, Outputs
 
-# Above this magnitude of y, the derivative of an activation such as GELU overflows float32.
-_MAX_DIFFERENTIABLE_OUTPUT = 1e18
-
 
 class SampleStatistics(NamedTuple):
     """Each field has one value for each sample, and broadcasts against x."""
@@ -114,9 +111,10 @@ def apply_layer(
         y = compute_preactivation(None)
     else:
         # Masked elements are normalised too. One whose y is huge or NaN must be a constant, or
-        # even a zero cotangent would make the gradients NaN, as 0 * inf.
+        # even a zero cotangent would make the gradients NaN, as 0 * inf. The limit keeps
+        # 3 * y**2 finite, which the derivative of a GELU after the layer needs.
         constant_y = lax.stop_gradient(compute_preactivation(has_elements))
-        limit = min(_MAX_DIFFERENTIABLE_OUTPUT, float(jnp.finfo(config.dtype).max))
+        limit = math.sqrt(float(jnp.finfo(config.dtype).max)) / 2
         is_differentiable = inputs.mask | (jnp.abs(constant_y) <= limit)
         y = compute_preactivation(has_elements & is_differentiable)
         y = jnp.where(is_differentiable, y, constant_y)

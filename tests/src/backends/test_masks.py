@@ -105,7 +105,7 @@ def test_a_numeric_mask_keeps_the_nonzero_elements(dtype, implementation):
     assert_trees_close(layer(mask=mask), layer(mask=mask != 0), 0)
 
 
-@pytest.mark.no_reference("it treats a masked element whose y exceeds 1e18 as a constant")
+@pytest.mark.no_reference("it treats a masked element whose y exceeds 9e18 as a constant")
 def test_a_huge_masked_element_with_a_cotangent(implementation):
     x, mask, ones = F32([[1e10, 2e10, 4e10, 1e38]]), np.arange(4) < 3, np.ones(4, F32)
     arguments = x, ones, ones, F32([[1, 2, 3, 100]])

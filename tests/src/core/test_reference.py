@@ -72,8 +72,8 @@ def test_with_one_degree_of_freedom_the_error_is_relative_to_the_terms(feature_c
 
 
 def test_a_large_masked_element_keeps_its_gradient():
-    """Only a masked element whose y exceeds 1e18 is a constant."""
-    x = np.float32([[1, 2, 4, 1e17]])
+    """Only a masked element whose y exceeds 9e18 is a constant."""
+    x = np.float32([[1, 2, 4, 1e19]])
     ones = np.ones(4, np.float32)
     arguments = x, ones, ones, np.float32([[1, 2, 3, 100]])
     mask = np.arange(4) < 3
@@ -82,17 +82,22 @@ def test_a_large_masked_element_keeps_its_gradient():
         assert_close(result, expected)
 
 
-def test_a_masked_element_that_overflows_float16_changes_no_gradient():
+@pytest.mark.regression
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float32])
+def test_no_masked_value_changes_the_gradient_of_a_separate_gelu(dtype):
     mask = np.arange(4) < 3
 
     @jax.jit
     @jax.grad
     def compute_gradient(x):
         y = ln.layer_norm(x, mask=mask, implementation="reference")
-        return jnp.where(mask, jax.nn.silu(y), 0).sum()
+        return jnp.where(mask, jax.nn.gelu(y), 0).sum()
 
-    expected = compute_gradient(np.float16([0, 0.1, 0.4, 0]))
-    assert_close(compute_gradient(np.float16([0, 0.1, 0.4, -65504])), expected, 0)
+    expected = compute_gradient(np.array([0, 0.1, 0.4, 0], dtype))
+    for magnitude in np.geomspace(1, float(jnp.finfo(dtype).max), 300):
+        for masked_value in (magnitude, -magnitude):
+            actual = compute_gradient(np.array([0, 0.1, 0.4, masked_value], dtype))
+            assert_close(actual, expected, 0, name=str(masked_value))
 
 
 @pytest.mark.parametrize("center", [True, False])

@@ -112,6 +112,24 @@ def test_no_masked_value_changes_a_gradient(activation):
 
 
 @pytest.mark.usefixtures("unoptimized")
+def test_a_fully_masked_sample_gives_the_bias():
+    params = {"scale": draw_normal(16), "bias": draw_normal(16, seed=1)}
+    apply_to_part = partial(ln.LayerNorm(axis_name="i").apply, mask=np.zeros(16, bool))
+
+    @jax.jit
+    def run_step(params, x):
+        layer = jax.vmap(apply_to_part, (None, 0), axis_name="i")
+        y, pullback = jax.vjp(layer, {"params": params}, x)
+        return y, *pullback(DY)
+
+    y, gradients, dx = run_step(params, X)
+    np.testing.assert_array_equal(y, np.broadcast_to(params["bias"], X.shape))
+    np.testing.assert_array_equal(dx, 0)
+    np.testing.assert_array_equal(gradients["params"]["scale"], 0)
+    assert_close(gradients["params"]["bias"], DY.sum((0, 1, 2)))
+
+
+@pytest.mark.usefixtures("unoptimized")
 def test_each_pass_takes_one_collective_outside_the_slow_path(cpu):
     layer = partial(apply_with_split_features, ln.RMSNorm(use_scale=False, axis_name="i"))
     step = jax.jit(lambda x: jax.vjp(layer, x)[1](jnp.sin(layer(x))))
