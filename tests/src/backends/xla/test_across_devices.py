@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen as nn
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from reference import assert_close, assert_trees_close, draw_normal, mlpack
@@ -164,21 +163,24 @@ def test_a_replicated_input_gives_a_replicated_result(cpu):
     assert_close(jax.jit(layer)(X), ln.layer_norm(X))
 
 
-@pytest.mark.parametrize("class_name", ["LayerNorm", "RMSNorm"])
+@pytest.mark.parametrize("module_type", [ln.LayerNorm, ln.RMSNorm])
 @pytest.mark.usefixtures("unoptimized")
-def test_groups_of_unequal_sizes(class_name):
-    def run_library(library):
-        module = getattr(library, class_name)(1e-6, axis_name="i", axis_index_groups=[[0, 1], [2]])
-        layer = partial(module.apply, {"params": ln.init(16)})
+def test_groups_of_unequal_sizes(module_type):
+    groups = [[0, 1], [2]]
+    module = module_type(1e-6, axis_name="i", axis_index_groups=groups)
 
-        def run_step(x, dy):
-            y, pullback = jax.vjp(layer, x)
-            return y, pullback(dy)
+    def run_step(x, dy):
+        y, pullback = jax.vjp(partial(module.apply, {"params": ln.init(16)}), x)
+        return y, *pullback(dy)
 
-        x, dy = draw_normal((2, 3, 5, 16))
-        return jax.pmap(run_step, "i", devices=jax.devices("cpu")[:3])(x, dy)
-
-    assert_trees_close(run_library(ln), run_library(nn))
+    x, dy = draw_normal((2, 3, 5, 16))
+    y, dx = jax.device_get(jax.pmap(run_step, "i", devices=jax.devices("cpu")[:3])(x, dy))
+    options = {"axis": (0, 2), "epsilon": 1e-6, "center": module_type is ln.LayerNorm}
+    for group in groups:
+        ones = np.ones((len(group), 16))
+        expected_y, expected_dx, *_ = mlpack(x[group], ones, 0 * ones, dy[group], **options)
+        assert_close(y[group], expected_y)
+        assert_close(dx[group], expected_dx)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
