@@ -14,7 +14,7 @@ from jax_layernorm.functional import (
     rms_norm,
 )
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "GroupNorm",

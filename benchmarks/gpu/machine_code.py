@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu.machine_code [width ...]
 
-docs/gpu.md lists the compiler packages that this needs. It fails if a kernel spills, needs more
+benchmarks/README.md lists the compiler packages that this needs. It fails if a kernel spills, needs more
 shared memory than the card has, reaches a tensor by less than 16 bytes, or moves too many bytes.
 """
 
