@@ -2,8 +2,8 @@
 
     python -m benchmarks.gpu.machine_code [width ...]
 
-benchmarks/README.md lists the compiler packages that this needs. It fails if a kernel spills, needs more
-shared memory than the card has, reaches a tensor by less than 16 bytes, or moves too many bytes.
+benchmarks/README.md lists the compiler packages that this needs. It fails if a kernel spills, needs
+more shared memory than the card has, accesses a tensor by under 16 bytes, or moves too many bytes.
 """
 
 import math

@@ -3,7 +3,6 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from reference import draw_normal
@@ -27,10 +26,7 @@ def assert_fused_equals_separate(activation, arguments, dy, **options):
     def differentiate(layer, arguments, dy):
         training_y, pullback = jax.vjp(layer, *arguments)
         _, tangent = jax.jvp(layer, arguments, (dy, dy[0], dy[1]))
-        # A masked element whose y is not finite has no meaningful tangent.
-        is_comparable = jnp.isfinite(ln.layer_norm(*arguments, **options))
-        is_comparable |= jnp.broadcast_to(options.get("mask", True), dy.shape)
-        return layer(*arguments), training_y, jnp.where(is_comparable, tangent, 0), pullback(dy)
+        return layer(*arguments), training_y, tangent, pullback(dy)
 
     actual = differentiate(apply_fused, arguments, dy)
     expected = differentiate(apply_separate, arguments, dy)

@@ -59,12 +59,11 @@ def compute_output_tangent(
         xhat_tangent: The tangent of `xhat`, which covers those of x and epsilon.
     """
     y_tangent = get_gamma(config, inputs) * xhat_tangent
-    finite_xhat = _zero_nonfinite_masked(inputs, xhat, xhat)
     if tangents.scale is not None:
-        y_tangent += tangents.scale.astype(xhat.dtype) * finite_xhat
+        y_tangent += tangents.scale.astype(xhat.dtype) * _zero_nonfinite_masked(inputs, xhat, xhat)
     if tangents.bias is not None:
         y_tangent += _zero_nonfinite_masked(inputs, xhat, tangents.bias.astype(xhat.dtype))
-    return differentiate_activation(config, inputs, finite_xhat, y_tangent).astype(config.dtype)
+    return differentiate_activation(config, inputs, xhat, y_tangent).astype(config.dtype)
 
 
 def compute_gradients(
@@ -91,7 +90,7 @@ def compute_gradients(
     dy = _zero_nonfinite_masked(inputs, xhat, dy)
     xhat = _zero_nonfinite_masked(inputs, xhat, xhat)
     dy = differentiate_activation(config, inputs, xhat, dy)
-    # An activation after the layer can turn a huge masked y and a zero cotangent into NaN.
+    # The derivative of an activation, fused or not, can be NaN at a huge masked y.
     dy = _zero_nonfinite_masked(inputs, dy, dy)
     dxhat = dy * get_gamma(config, inputs)
     if projection:
@@ -248,8 +247,6 @@ def differentiate_activation(
     if config.activation is None:
         return dy
     y = _apply_parameters(config, inputs, xhat)
-    dy = _zero_nonfinite_masked(inputs, y, dy)
-    y = _zero_nonfinite_masked(inputs, y, y)
     return activations.differentiate_fused(config.activation, y, dy)
 
 
