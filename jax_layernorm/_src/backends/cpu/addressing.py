@@ -83,7 +83,6 @@ class _BlockExtent(NamedTuple):
     first_element: Index
     sample_count: Index
     feature_count: Index
-    distance_to_next: Index  # in elements
 
 
 def locate_block(
@@ -122,6 +121,7 @@ def locate_block(
     gradient_buffers = results.get_parameter_sums()._replace(x=results.gradients.x)
     gradients = view_record(gradient_buffers, position.chunk)
     saved_dy_view = None if saved_dy is None else layout.view_elements(saved_dy)
+    block_element_count = schedule.block_size * extent.feature_count
     block = Block(
         layout=layout,
         sample_count=extent.sample_count,
@@ -132,7 +132,7 @@ def locate_block(
         gradients=gradients,
         saved_dy=gradients.x if variant.saves_dy_in_dx else saved_dy_view,
         overwrites_saved_dy=variant.saves_dy_in_dx,
-        prefetch_distance=extent.distance_to_next if variant.prefetches else None,
+        prefetch_distance=block_element_count if variant.prefetches_next_block else None,
         is_staged=variant.store_mode is StoreMode.STAGED,
     )
     return block, first_sample
@@ -147,7 +147,6 @@ def _locate_rows(call: KernelCall, index: Index) -> _BlockExtent:
         first_element=first_sample * feature_count,
         sample_count=minimum(schedule.block_size, schedule.samples_per_group - first_sample),
         feature_count=feature_count,
-        distance_to_next=schedule.block_size * feature_count,
     )
 
 
@@ -158,18 +157,15 @@ def _locate_columns(call: KernelCall, index: Index) -> _BlockExtent:
     slab_size = schedule.feature_count * column_count
     if isinstance(column_count, int):  # The block is the whole slab.
         first_sample = index * column_count
-        feature_count = schedule.feature_count
-        return _BlockExtent(first_sample, index * slab_size, column_count, feature_count, slab_size)
+        return _BlockExtent(first_sample, index * slab_size, column_count, schedule.feature_count)
 
     slab = to_scalar(index) // schedule.blocks_per_slab
     column = to_scalar(index) % schedule.blocks_per_slab * schedule.block_size
-    is_whole_slab = schedule.blocks_per_slab.equals(1)
     return _BlockExtent(
         first_sample=slab * column_count + column,
         first_element=slab * slab_size + column,
         sample_count=blocks.get_piece_size(column_count, schedule.block_size, column),
         feature_count=schedule.feature_count,
-        distance_to_next=select(is_whole_slab, slab_size, schedule.block_size),
     )
 
 

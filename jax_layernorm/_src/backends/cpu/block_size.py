@@ -11,10 +11,9 @@ from jax_layernorm._src.llvm.tracing import ceil_div
 # These sizes follow from cache sizes and costs that current processors share.
 _ROW_BLOCK_BYTES = 8 << 10  # stays in L1 with its results and the prefetched next block
 _MAX_ROW_BLOCK_BYTES = 16 << 10
-_COLUMN_BLOCK_BYTES = 2 << 20  # stays in L2, or near it
 _MIN_COLUMN_RUN_BYTES = 512  # threads that write shorter runs contend for cache lines
 _MAX_ROW_COUNT = 256
-# Columns are split into at least this many blocks if they can be, so that threads get equal shares.
+# Short columns are split into at least this many blocks if possible, for the threads to share.
 _MIN_COLUMN_BLOCK_COUNT = 8
 
 
@@ -46,12 +45,13 @@ def _select_column_count(call: CallShapes) -> int:
     column_count = call.shape.column_count
     if column_count <= MAX_STATIC_LINE_LENGTH:
         return column_count
-    itemsize = call.inputs.x.dtype.itemsize
-    is_aligned = column_count * itemsize % host.CACHE_LINE_BYTES == 0
-    min_size = _MIN_COLUMN_RUN_BYTES * (1 if is_aligned else 2) // itemsize
-    cached_size = _COLUMN_BLOCK_BYTES // call.sample_bytes
-    shared_size = call.sample_count // _MIN_COLUMN_BLOCK_COUNT
-    max_size = min(max(min(cached_size, shared_size), min_size), MAX_STACK_BLOCK_SIZE)
+    # Wide blocks are fastest, because the processor prefetches long runs of memory best. Threads
+    # can share a block only by its segments, though.
+    max_size = MAX_STACK_BLOCK_SIZE
+    if call.segment_count == 1:
+        is_aligned = call.fills_cache_lines(column_count)
+        min_size = _MIN_COLUMN_RUN_BYTES * (1 if is_aligned else 2) // call.inputs.x.dtype.itemsize
+        max_size = min(max(call.sample_count // _MIN_COLUMN_BLOCK_COUNT, min_size), max_size)
     even_size = ceil_div(column_count, ceil_div(column_count, max_size))
 
     # A block has whole samples, and also whole tiles if that does not make it too large.

@@ -16,7 +16,7 @@ from jax_layernorm._src.llvm import host, tile_loops
 from jax_layernorm._src.llvm.memory import Pointer
 from jax_layernorm._src.llvm.streaming import StreamWriter
 from jax_layernorm._src.llvm.tiles import Matrix, Tile, View
-from jax_layernorm._src.llvm.tracing import Index, ceil_div, select
+from jax_layernorm._src.llvm.tracing import Index, Scalar, ceil_div, select
 
 # A loop is compiled for the exact length of a line up to this many elements. The length of a longer
 # line is a run-time value, so that a new width or image size compiles nothing.
@@ -28,7 +28,7 @@ MAX_STACK_COPY_SIZE = 1 << 14
 
 # A sum in the compute dtype has at most about this many terms, because longer sums drift.
 _TERMS_PER_SEGMENT = 256
-# The sums of columns stay in registers for this many features.
+# The sums of columns stay in registers for a band of this many features.
 _SUM_BAND_HEIGHT = 8
 
 
@@ -101,7 +101,7 @@ class Block(NamedTuple):
         saved_dy: If given, the backward pass stores dy here once it has multiplied it by the
             activation's derivative, so that it need not evaluate the activation twice.
         overwrites_saved_dy: Whether `saved_dy` is the memory of dx.
-        prefetch_distance: The distance to the next block in elements, if that is to be prefetched.
+        prefetch_distance: The distance to the next block of rows, if that is to be prefetched.
         is_staged: Whether large results are written to the stack, and streamed from there.
     """
 
@@ -153,9 +153,15 @@ class Block(NamedTuple):
 
     def iterate_to_sum(self, register_count: int) -> Iterator[Tile]:
         """Emits a loop over the tiles, in the order that suits a sum per sample."""
-        if self.layout.is_columns:
-            return tile_loops.iterate_by_lane(self.matrix, register_count, _SUM_BAND_HEIGHT)
-        return tile_loops.iterate_by_line(self.matrix, register_count)
+        if not self.layout.is_columns:
+            yield from tile_loops.iterate_by_line(self.matrix, register_count)
+            return
+        for tile in tile_loops.iterate_by_lane(self.matrix, register_count, _SUM_BAND_HEIGHT):
+            # On long lines the processor does not foresee this order, so prefetch the next band.
+            if isinstance(self.layout.line_length, Scalar):
+                for view in (self.inputs.x, self.inputs.residual, self.cotangents.y, self.saved_dy):
+                    tile.prefetch(view, _SUM_BAND_HEIGHT * self.layout.line_length)
+            yield tile
 
     def iterate_to_write(self, register_count: int) -> Iterator[tuple[Tile, "Block"]]:
         """Emits a loop over the tiles, in memory order.

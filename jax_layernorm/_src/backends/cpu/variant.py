@@ -44,7 +44,7 @@ class KernelVariant(NamedTuple):
     merges_channels: bool  # whether a sample consists of several channels
     shares_statistics: bool  # whether all groups normalise the same x, as an ensemble does
     has_fast_path: bool  # whether the loops are also compiled without prescales and shifts
-    prefetches: bool
+    prefetches_next_block: bool
     store_mode: StoreMode
     saves_dy_in_dx: bool  # see `Block.saved_dy`
     workspace: WorkspaceNeeds
@@ -65,7 +65,6 @@ def select_variant(call: CallShapes, block_size: int) -> KernelVariant:
     # variants. So it is done for a layer's width, and not for a length or an image size.
     is_width = not call.is_columns and parameter_mode is not ParameterMode.PER_CHANNEL
     has_one_x = len(call.inputs.x) == 1 and call.inputs.epsilon.size == 1
-    block_bytes = block_size * call.sample_bytes
 
     can_save_dy = config.activation == "silu" and call.gradients.x is not None
     fits_on_stack = block_size * shape.feature_count <= MAX_STACK_COPY_SIZE
@@ -84,9 +83,7 @@ def select_variant(call: CallShapes, block_size: int) -> KernelVariant:
         merges_channels=call.channels_per_sample > 1,
         shares_statistics=has_one_x and shape.group_count > 1 and len(call.large_operands) == 1,
         has_fast_path=call.element_count >= _MIN_SPECIALIZED_SIZE,
-        prefetches=(
-            call.total_bytes >= _MIN_PREFETCH_BYTES and block_bytes <= _MAX_PREFETCHED_BLOCK_BYTES
-        ),
+        prefetches_next_block=_should_prefetch_next_block(call, block_size),
         store_mode=StoreMode.CACHED if saves_dy_in_dx else _select_store_mode(call, block_size),
         saves_dy_in_dx=saves_dy_in_dx,
         workspace=WorkspaceNeeds(
@@ -111,6 +108,12 @@ def _select_parameter_mode(call: CallShapes) -> ParameterMode:
     if can_merge_groups and call.element_count >= _MIN_SPECIALIZED_SIZE:
         return ParameterMode.PER_ELEMENT
     return ParameterMode.PER_FEATURE
+
+
+def _should_prefetch_next_block(call: CallShapes, block_size: int) -> bool:
+    """Columns gain nothing from this. `Block.iterate_to_sum` prefetches within their block."""
+    is_small_block = block_size * call.sample_bytes <= _MAX_PREFETCHED_BLOCK_BYTES
+    return not call.is_columns and is_small_block and call.total_bytes >= _MIN_PREFETCH_BYTES
 
 
 def _select_store_mode(call: CallShapes, block_size: int) -> StoreMode:
