@@ -4,7 +4,7 @@
         tile.accumulate(line_sums, tile.load(values))
 
 The `for` statement runs at trace time, and emits a loop. Its body is traced once for the whole
-tiles, and once more for the lanes that remain at the end of a line.
+tiles, and again for the lanes that remain at the end of a line.
 """
 
 from collections.abc import Iterator
@@ -23,6 +23,7 @@ from jax_layernorm._src.llvm.tracing import (
     Index,
     Scalar,
     Variable,
+    emit_if,
     emit_loop,
     emit_preheader,
     minimum,
@@ -122,13 +123,15 @@ def _iterate_lane_ranges(matrix: Matrix, tile_width: int) -> Iterator[LaneRange]
 def _iterate_remaining_registers(start: Index, stop: Index, width: int) -> Iterator[LaneRange]:
     """Covers a run-time range of lanes with tiles of one register.
 
-    The last tile is moved back to end at `stop`, so it overlaps the previous one. A load or store
-    with a run-time mask would do too, but most processors have none for 16-bit elements.
+    A last, partial tile is moved back to end at `stop`, so it overlaps the previous one. Loads and
+    stores with a run-time mask would do too, but most processors have none for 16-bit elements.
     """
-    with emit_loop(start, stop, width) as first_new_lane:
-        tile_start = minimum(first_new_lane, stop - width)
-        is_new = ~is_lane_below(first_new_lane - tile_start, width)
-        yield LaneRange(tile_start, width, width, is_new)
+    remainder = stop % width
+    with emit_loop(start, stop - remainder, width) as tile_start:
+        yield LaneRange(tile_start, width, width)
+    is_new = ~is_lane_below(width - remainder, width)
+    with emit_if(remainder):
+        yield LaneRange(stop - width, width, width, is_new)
 
 
 def _select_tile_width(matrix: Matrix, register_count: int) -> int:

@@ -18,7 +18,7 @@ from llvmlite import ir
 from jax_layernorm._src.llvm import host
 from jax_layernorm._src.llvm.memory import Pointer
 from jax_layernorm._src.llvm.tracing import Index, Variable, use_builder
-from jax_layernorm._src.llvm.vectors import Vector, full, is_lane_below, where
+from jax_layernorm._src.llvm.vectors import Vector, full, hide_from_optimizer, is_lane_below, where
 
 
 class Matrix(NamedTuple):
@@ -128,7 +128,9 @@ class Tile(abc.ABC):
         Lanes that the previous tile has already updated keep their values.
         """
         if self.lanes.is_new is not None:
-            vector = where(self.lanes.is_new, vector, self._load(view, vector.dtype))
+            # LLVM would otherwise emit a masked store, which is slow on AMD's processors.
+            old_vector = Vector(hide_from_optimizer(self._load(view, vector.dtype).ir))
+            vector = where(self.lanes.is_new, vector, old_vector)
         self.store(view, vector)
 
     def accumulate(self, view: View, terms: Vector) -> None:

@@ -175,6 +175,11 @@ def reinterpret(value: ir.Value, element_type: ir.Type, lanes: int) -> ir.Value:
     return get_builder().bitcast(value, ir.VectorType(element_type, lanes))
 
 
+def hide_from_optimizer(floats: ir.Value) -> ir.Value:
+    """Returns `floats` unchanged, and keeps LLVM from merging its computation with its uses."""
+    return call_intrinsic("arithmetic.fence", floats.type, floats)
+
+
 def concatenate(pieces: list[ir.Value]) -> ir.Value:
     """Joins a power of two of vectors of one type."""
     while len(pieces) > 1:

@@ -45,6 +45,11 @@ class CallShapes:
         return jax.tree.leaves((self.outputs, self.gradients.x))
 
     @cached_property
+    def parameters(self) -> list[Shaped]:
+        """Any scale and bias. The backward pass may have only the gradient of the bias."""
+        return jax.tree.leaves((self.inputs.scale, self.inputs.bias, self.gradients.bias))
+
+    @cached_property
     def shape(self) -> CanonicalShape:
         return CanonicalShape(*get_full_shape(*self.buffers))
 

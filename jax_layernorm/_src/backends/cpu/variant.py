@@ -1,13 +1,12 @@
 """Chooses the static facts that a kernel is compiled for.
 
-They include no batch size, and no length above MAX_STATIC_LINE_LENGTH. A program that meets many
-lengths or image sizes therefore compiles a bounded number of kernels.
+They include no batch size, and only small widths and lengths. A program that meets many lengths or
+image sizes therefore compiles a bounded number of kernels.
 """
 
 import enum
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jax_layernorm._src.backends.cpu import blocks
@@ -18,6 +17,8 @@ from jax_layernorm._src.backends.cpu.workspace import MAX_STACK_BLOCK_SIZE, Work
 
 # Samples of up to this many features are special cases in convergence.py.
 MAX_FEW_FEATURES = 8
+# Up to this width, a partial tile of run-time length would slow the backward pass by 5 to 15%.
+_MAX_STATIC_WIDTH = 256
 # Below this many elements, a specialised loop saves less time than compiling it takes.
 _MIN_SPECIALIZED_SIZE = 8192
 _MIN_PREFETCH_BYTES = 8 << 20  # a call of this size is unlikely to find its operands in a cache
@@ -60,10 +61,13 @@ def select_variant(call: CallShapes, block_size: int) -> KernelVariant:
     config = call.config
     shape = call.shape
     parameter_mode = _select_parameter_mode(call)
-    is_static = call.line_length <= MAX_STATIC_LINE_LENGTH
-    # Leaving out the code for a partial tile shortens the first call, but doubles the number of
-    # variants. So it is done for a layer's width, and not for a length or an image size.
+    # A model has few widths, so code may be specialised more for them than for an image size.
     is_width = not call.is_columns and parameter_mode is not ParameterMode.PER_CHANNEL
+    has_whole_tiles = is_width and blocks.has_whole_tiles(call.line_length, call.compute_dtype)
+    has_partial_tile_of_parameters = is_width and call.parameters and not has_whole_tiles
+    max_static_length = (
+        _MAX_STATIC_WIDTH if has_partial_tile_of_parameters else MAX_STATIC_LINE_LENGTH
+    )
     has_one_x = len(call.inputs.x) == 1 and call.inputs.epsilon.size == 1
 
     can_save_dy = config.activation == "silu" and call.gradients.x is not None
@@ -74,8 +78,8 @@ def select_variant(call: CallShapes, block_size: int) -> KernelVariant:
     return KernelVariant(
         options=LoopOptions(config.center, config.scale_offset, config.activation, parameter_mode),
         is_columns=call.is_columns,
-        static_line_length=call.line_length if is_static else None,
-        has_whole_tiles=is_width and blocks.has_whole_tiles(call.line_length, call.compute_dtype),
+        static_line_length=call.line_length if call.line_length <= max_static_length else None,
+        has_whole_tiles=has_whole_tiles,
         capped_feature_count=min(
             shape.feature_count * call.channels_per_sample, MAX_FEW_FEATURES + 1
         ),
@@ -98,8 +102,7 @@ def select_variant(call: CallShapes, block_size: int) -> KernelVariant:
 def _select_parameter_mode(call: CallShapes) -> ParameterMode:
     inputs = call.inputs
     feature_count = call.shape.feature_count
-    parameters = jax.tree.leaves((inputs.scale, inputs.bias, call.gradients.bias))
-    if any(parameter.shape[3] < feature_count for parameter in parameters):
+    if any(parameter.shape[3] < feature_count for parameter in call.parameters):
         return ParameterMode.PER_CHANNEL
     # Each group of one sample would be a block of its own. With parameters per element, the groups
     # are the rows of a single group, and share blocks.
