@@ -228,6 +228,14 @@ def sqrt(x: Vector) -> Vector:
     return Vector(call_intrinsic("sqrt", x.ir.type, x.ir))
 
 
+def reduce_sum(vector: Vector) -> Vector:
+    """Returns the sum of the lanes, as a vector of one lane."""
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        vector = vector.take(range(half)) + vector.take(range(half, vector.lanes))
+    return vector
+
+
 def reduce_max(vector: Vector, initial: Vector) -> Vector:
     """Returns the largest of the lanes of `vector` and the one lane of `initial`. Ignores NaN."""
     element = call_intrinsic("vector.reduce.fmax", vector.ir.type.element, vector.ir)

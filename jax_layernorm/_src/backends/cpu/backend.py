@@ -186,13 +186,12 @@ def _create_launcher(
     config: NormConfig, inputs: Inputs[Array], *cotangents: Array | None
 ) -> _Launcher:
     shape = get_full_shape(*inputs, *cotangents)
-    split = find_channel_split(config.axes, inputs, shape)
+    split = find_channel_split(config.axes, inputs, shape, is_backward=bool(cotangents))
     layouts = KernelLayouts(takes_columns=True, takes_sample_parameters=split is not None)
     if split is None:
         return _Launcher(config, layouts, 1, shape)
-    channels_per_sample = math.prod(shape[axis] for axis in split.channel_axes)
     pixel_config = dataclasses.replace(config, axes=split.pixel_axes)
-    return _Launcher(pixel_config, layouts, channels_per_sample, shape)
+    return _Launcher(pixel_config, layouts, split.channel_count, shape)
 
 
 def _add_temporary_buffers(

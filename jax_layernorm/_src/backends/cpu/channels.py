@@ -20,7 +20,15 @@ from jax_layernorm._src.llvm import arrays
 from jax_layernorm._src.llvm.functions import subroutine
 from jax_layernorm._src.llvm.memory import Pointer
 from jax_layernorm._src.llvm.tracing import Index, Scalar, Variable, emit_loop
-from jax_layernorm._src.llvm.vectors import FLOAT64, full, is_any_true, reduce_max, sqrt, where
+from jax_layernorm._src.llvm.vectors import (
+    FLOAT64,
+    full,
+    is_any_true,
+    reduce_max,
+    reduce_sum,
+    sqrt,
+    where,
+)
 
 # If dy has an offset, the terms of dscale cancel, and float32 sums leave an error of up to about
 # 1e-6 * dbias. That is accepted while dbias is at most this many times dscale.
@@ -38,16 +46,15 @@ def merge_sums(
 ) -> None:
     """Replaces each channel's value in each array with the float64 total over its sample."""
     with emit_loop(0, channel_count // channels_per_sample) as sample:
-        start = sample * channels_per_sample
-        stop = start + channels_per_sample
+        sample_arrays = [array + sample * channels_per_sample for array in sum_arrays]
         totals = [Variable(full(0, 1, FLOAT64)) for _ in sum_arrays]
-        with emit_loop(start, stop) as channel:
-            for total, array in zip(totals, sum_arrays, strict=True):
-                total.set(total.get() + (array + channel).load(1).astype(FLOAT64))
+        for index, lanes in arrays.iterate_elements(channels_per_sample):
+            for total, array in zip(totals, sample_arrays, strict=True):
+                total.set(total.get() + reduce_sum((array + index).load(lanes).astype(FLOAT64)))
         rounded_totals = [total.get().astype(sum_arrays[0].dtype) for total in totals]
-        with emit_loop(start, stop) as channel:
-            for rounded_total, array in zip(rounded_totals, sum_arrays, strict=True):
-                (array + channel).store(rounded_total)
+        for index, lanes in arrays.iterate_elements(channels_per_sample):
+            for rounded_total, array in zip(rounded_totals, sample_arrays, strict=True):
+                (array + index).store(rounded_total.resize(lanes))
 
 
 @subroutine
