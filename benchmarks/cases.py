@@ -16,17 +16,19 @@ from jax_layernorm._src.core.activations import Activation
 
 
 class Case(NamedTuple):
+    """One program to time: a norm alone or a network that contains norms, and its input."""
+
     name: str
-    network: networks.Network | None  # None: the layer alone
+    network: networks.Network | None  # None for the layer alone
     shape: Shape
     dtype: str = "float32"
-    tolerance: float = 0.02  # detects an unfair comparison; the tests hold the exact tolerances
+    tolerance: float = 0.02  # only detects an unfair comparison; the tests check the accuracy
     steps: tuple[str, ...] = ("forward", "training")  # keys of programs.STEPS
-    split: Literal["batch", "features"] | None = None  # the axis of x on an Auto mesh axis
-    norm_count: int = 1  # for the compile report's figures per norm
+    split: Literal["batch", "features"] | None = None  # the axis of x that an Auto mesh splits
+    norm_count: int = 1  # in the network; the compile report divides its figures by this
     # The other fields describe the layer alone.
     options: NormOptions = NormOptions()
-    parameter_dtype: str | None = None  # None: that of x
+    parameter_dtype: str | None = None  # None for the dtype of x
     has_mask: bool = False
     has_residual: bool = False
     # vmap maps the parameters over axis 0, and x too unless the transform is "ensemble".
@@ -48,7 +50,7 @@ class Case(NamedTuple):
         return len(self.shape) - 1 if self.split == "features" else 0
 
     def shrink(self) -> Self:
-        """The same program on an input that a CPU handles quickly."""
+        """Returns the same program with an input that a CPU handles quickly."""
         *leading_sizes, width = self.shape
         return self._replace(shape=(*(min(size, 4) for size in leading_sizes), min(width, 64)))
 
@@ -58,13 +60,16 @@ class Group(NamedTuple):
 
     title: str
     cases: Sequence[Case]
-    contenders: Sequence[str]  # keys of CONTENDERS; each time is divided by that of the first
+    contenders: Sequence[str]  # keys of CONTENDERS; the first is the denominator of each ratio
 
 
 def _build_layers(
     shapes: Sequence[Shape], dtypes: Sequence[str] = ("float32",), **fields: Any
 ) -> list[Case]:
-    """The layer alone, for each dtype and shape. `fields` are those of Case or of NormOptions."""
+    """Returns a case of the layer alone for each dtype and shape.
+
+    Each keyword in `fields` names a field of Case or of NormOptions.
+    """
     hidden_keys = ("center", "group_count", "parameter_dtype")
     shown = [f"{key}={value}" for key, value in fields.items() if key not in hidden_keys]
     options = NormOptions(**{key: fields.pop(key) for key in NormOptions._fields if key in fields})
@@ -197,7 +202,7 @@ _MODEL_CONTENDERS = ("ours", "Flax", "no norm")
 
 
 def get_suites(seed: int) -> dict[str, list[Group]]:
-    """`seed` selects the shapes of the suite "drawn". Only the suite "gpu" runs on a GPU."""
+    """Returns the tables of each suite. `seed` selects the shapes of the suite "drawn"."""
 
     def group_by_dtype(shapes: Sequence[Shape]) -> list[Group]:
         return [Group(dtype, _build_layers(shapes, [dtype]), _ALL_CONTENDERS) for dtype in _DTYPES]
@@ -231,7 +236,7 @@ def get_suites(seed: int) -> dict[str, list[Group]]:
 
 
 def get_kernel_cases(widths: Iterable[int]) -> list[Case]:
-    """The cases whose GPU kernels are compiled to machine code."""
+    """Returns the cases whose GPU kernels are compiled to machine code, at each of `widths`."""
     shapes = [(8192 + 1, width) for width in widths]  # the last tile is partial
     return [
         *_build_gpu_layers(shapes),
@@ -242,12 +247,12 @@ def get_kernel_cases(widths: Iterable[int]) -> list[Case]:
 
 
 def select_cases(cases: Iterable[Case], patterns: Sequence[str]) -> list[Case]:
-    """The cases whose description contains any of `patterns`, or all if there is no pattern."""
+    """Returns the cases whose description contains any of `patterns`, or all if there is none."""
     return [case for case in cases if any(pattern in str(case) for pattern in patterns or [""])]
 
 
 def _draw_shapes(seed: int) -> list[Shape]:
-    """Eight shapes that nothing was tuned to, from 4 thousand to 16 million elements."""
+    """Returns eight random shapes, of 4 thousand to 16 million elements."""
     generator = np.random.default_rng(seed)
     shapes = []
     for element_count in np.geomspace(2**12, 2**24, 8):

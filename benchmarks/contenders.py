@@ -13,17 +13,25 @@ from benchmarks.workload import Call, JaxCall, Workload
 
 
 class Contender(NamedTuple):
-    """Either a norm for JAX to compile, or a function that builds a whole call."""
+    """An implementation to time. It has exactly one of `build_norm` and `build_call`.
+
+    Attributes:
+        build_norm: Builds a norm, which JAX then compiles into the case's program.
+        build_call: Builds the whole call of one step, for a contender that does not use JAX.
+        supports: Returns whether the contender can run a case.
+        package: The package that must be installed.
+        is_norm: False for a contender that only bounds the time, so its results are not compared.
+    """
 
     build_norm: norms.NormFactory | None = None
     build_call: Callable[[Workload, str], Call] | None = None
     supports: Callable[[Case], bool] = lambda case: True
-    package: str = "jax"  # which must be installed
-    is_norm: bool = True  # False for a bound on the time, whose results are not compared
+    package: str = "jax"
+    is_norm: bool = True
 
 
 def build_call(contender: Contender, workload: Workload, step: str) -> Call | None:
-    """None if `contender` is not installed, or cannot run the case."""
+    """Returns the call that runs `step`, or None if `contender` is missing or cannot run it."""
     case = workload.case
     if not find_spec(contender.package) or not contender.supports(case):
         return None
@@ -33,7 +41,7 @@ def build_call(contender: Contender, workload: Workload, step: str) -> Call | No
         if case.transform != "eager":
             return JaxCall(contender.build_norm, workload, step)
     except NotImplementedError:
-        if contender.build_norm:  # JAX reports a missing rule of ours this way
+        if contender.build_norm:  # For a JAX program, this error means a missing rule, a bug.
             raise
         return None
     except ValueError as error:
@@ -46,7 +54,7 @@ def build_call(contender: Contender, workload: Workload, step: str) -> Call | No
 
 
 def _is_plain(case: Case) -> bool:
-    """Whether `case` is a compiled LayerNorm alone, over the last axis and with no option."""
+    """Returns whether `case` is a jitted LayerNorm alone, over the last axis and with no option."""
     has_options = case.options._replace(interface="function") != norms.NormOptions()
     has_operands = case.has_mask or case.has_residual
     return not (case.network or case.transform or has_options or has_operands)
@@ -85,16 +93,17 @@ def _build_onnx(workload: Workload, step: str) -> Call:
 
 
 def _build_xla_copy(workload: Workload, step: str) -> Call:
+    """Returns a jitted call that reads and writes as many bytes as the layer does."""
     operands, _, dy = workload.device_arguments.select(step)
     copy = jax.jit(lambda x, dy: [x + x] if dy is None else [x + x, x + dy])
     return lambda: copy(operands.x, dy)[0].block_until_ready()
 
 
-def _build_raw_copy(index: int, workload: Workload, step: str) -> Call:
-    from benchmarks import raw_copy  # needs the CPU kernel's compiler
+def _build_raw_copy(is_streamed: bool, workload: Workload, step: str) -> Call:
+    from benchmarks import raw_copy  # It imports llvmlite, which a GPU machine may lack.
 
     operands, _, dy = workload.device_arguments.select(step)
-    return raw_copy.copies(operands.x, dy)[index]
+    return raw_copy.build_copy(operands.x, dy, is_streamed)
 
 
 _define_copy = partial(
@@ -117,6 +126,6 @@ CONTENDERS = {
         norms.build_identity, supports=lambda case: bool(case.network), is_norm=False
     ),
     "XLA copy": _define_copy(build_call=_build_xla_copy),
-    "cached copy": _define_copy(build_call=partial(_build_raw_copy, 0)),
-    "streamed copy": _define_copy(build_call=partial(_build_raw_copy, 1)),
+    "cached copy": _define_copy(build_call=partial(_build_raw_copy, False)),
+    "streamed copy": _define_copy(build_call=partial(_build_raw_copy, True)),
 }

@@ -2,7 +2,7 @@
 
     python -m benchmarks.cpu_compile [--targets neon avx512] [--dtypes float32] [--dump DIRECTORY]
 
-Instructions are not time. Fails if an inner loop spills registers or moves single lanes.
+The counts are not times. The command fails if an inner loop spills registers or moves single lanes.
 """
 
 import argparse
@@ -25,6 +25,7 @@ _ARM = "aarch64-unknown-linux-gnu"
 _X86 = "x86_64-unknown-linux-gnu"
 _AVX2 = "sse2 avx avx2 fma f16c"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
+# Each target's LLVM triple, processor name and features.
 TARGETS = {
     "neon": (_ARM, "neoverse-n1", "neon"),
     "sve": (_ARM, "neoverse-v1", "neon sve"),
@@ -32,7 +33,7 @@ TARGETS = {
     "avx512": (_X86, "skylake-avx512", _AVX512),
     "avx512bf16": (_X86, "znver5", f"{_AVX512} avx512bf16"),
 }
-# Each pass's loops, and the registers that they take per iteration.
+# The loops of each pass, and the number of registers that one iteration processes.
 _PASSES = {
     "forward": (("accumulate_moments", "write_outputs"), forward.TILE_REGISTERS),
     "backward": (("accumulate_all_sums", "write_gradients"), backward.TILE_REGISTERS),
@@ -45,7 +46,7 @@ _ONE_LANE = re.compile(r"(ld1|st1)\b.*}\[\d+\]|v?(pinsr|pextr|insertps|extractps
 
 
 def _compile_inner_loops(dtype: str, axis: int) -> dict[str, str]:
-    """The assembly of each subroutine's main loop, on the fast path."""
+    """Returns the assembly of each subroutine's main loop on the fast path, by its name."""
     machine = compiler.get_target_machine(host.get_processor())
     loops: dict[str, str] = {}
 
@@ -70,7 +71,7 @@ def _compile_inner_loops(dtype: str, axis: int) -> dict[str, str]:
 
 
 def _report_case(target: str, dtype: str, axis: int, dump_directory: Path | None) -> list[str]:
-    """Prints a row, and returns its faults."""
+    """Prints one row of the table, and returns a message for each fault in its loops."""
     loops = _compile_inner_loops(dtype, axis)
     cells = [target, dtype, "rows" if axis else "columns"]
     label = "-".join(cells)

@@ -10,7 +10,8 @@ from jax import Array
 
 from benchmarks.norms import NormFactory, NormOptions, Output
 
-# Takes x, and optionally a mask, a residual and the fields of NormOptions. It owns its parameters.
+# A norm layer creates its own parameters. It takes x, and optionally the keywords `mask` and
+# `residual` and the fields of NormOptions.
 type NormLayer = Callable[..., Output]
 type Network = Callable[[NormLayer, Array], Array]
 
@@ -20,6 +21,8 @@ GROUP_COUNT = 32  # of a group norm
 
 
 class NetworkModule(nn.Module):
+    """The linen module that holds the parameters of `network`."""
+
     network: Network
     norm: NormLayer
 
@@ -29,7 +32,7 @@ class NetworkModule(nn.Module):
 
 
 class NormModule(nn.Module):
-    """Holds float32 parameters, under the same names for every contender."""
+    """Holds a norm's float32 parameters, under the same names for every contender."""
 
     build_norm: NormFactory
     options: NormOptions
@@ -89,7 +92,7 @@ def apply_gpt_with_fused_add(norm: NormLayer, x: Array) -> Array:
 
 
 def apply_scanned_gpt(norm: NormLayer, x: Array) -> Array:
-    """`scan` over the blocks, each under `checkpoint`."""
+    """Runs the blocks with `scan`, and each block under `checkpoint`."""
 
     def apply_block(block: nn.Module, x: Array, _: None) -> tuple[Array, None]:
         return block(x), None
@@ -118,7 +121,7 @@ def apply_llama(norm: NormLayer, x: Array) -> Array:
 
 
 def apply_gemma(norm: NormLayer, x: Array) -> Array:
-    """An RMSNorm before and after each branch, and one on each head's queries and keys."""
+    """Has an RMSNorm before and after each branch, and on each head's queries and keys."""
     rms_norm = partial(norm, center=False)
     for _ in range(LAYER_COUNT):
         x += rms_norm(apply_attention(rms_norm(x), use_bias=False, head_norm=rms_norm))
@@ -127,7 +130,7 @@ def apply_gemma(norm: NormLayer, x: Array) -> Array:
 
 
 def apply_vit(norm: NormLayer, x: Array) -> Array:
-    """A LayerNorm on each head's queries and keys, which XLA prefers to store transposed."""
+    """Has a LayerNorm on each head's queries and keys, which XLA prefers to store transposed."""
     for _ in range(LAYER_COUNT):
         x += apply_attention(norm(x), head_norm=norm)
         x += apply_mlp(norm(x))
@@ -135,7 +138,7 @@ def apply_vit(norm: NormLayer, x: Array) -> Array:
 
 
 def apply_dit(norm: NormLayer, x: Array) -> Array:
-    """adaLN: a norm without parameters, then a modulation for each example."""
+    """Uses adaLN: a norm without parameters, and then a scale and a shift for each example."""
     condition = x[:, :1]
     for apply_branch in [apply_attention, apply_mlp] * LAYER_COUNT:
         shift, scale, gate = jnp.split(apply_dense(condition, 3 * x.shape[-1]), 3, -1)
@@ -152,7 +155,7 @@ def apply_stack(
     width: int | None = None,
     output_width: int | None = None,
 ) -> Array:
-    """Dense, norm and a separate activation, `depth` times. Both widths default to x's."""
+    """Applies a dense layer, a norm and `activation`, `depth` times. The widths default to x's."""
     width = width or x.shape[-1]
     for _ in range(depth):
         x = activation(norm(apply_dense(x, width)))
@@ -213,5 +216,5 @@ def apply_pair_update(norm: NormLayer, pair: Array) -> Array:
 
 
 def apply_after_gelu(norm: NormLayer, x: Array) -> Array:
-    """An elementwise producer, which XLA can fuse with Flax's layer but not with a kernel."""
+    """Normalises the result of GELU, which XLA can fuse with Flax's layer but not with a kernel."""
     return norm(nn.gelu(x + x[:1]))

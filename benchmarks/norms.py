@@ -1,4 +1,4 @@
-"""The norms that JAX traces, behind one interface."""
+"""Builds this package's norm, and those of other JAX libraries, behind one interface."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,8 +17,10 @@ EPSILON = 1e-5
 type Shape = tuple[int, ...]
 type Params = dict[str, Array]
 type Output = Array | tuple[Array, Array]  # y, and x + residual if there is a residual
-type Norm = Callable[..., Output]  # of params and x, and optionally of a mask and a residual
-type NormFactory = Callable[[NormOptions, ShapeDtypeStruct], Norm]  # given x's type
+# A norm takes params and x, and optionally the keywords `mask` and `residual`.
+type Norm = Callable[..., Output]
+# A factory takes the options and the shape and dtype of x.
+type NormFactory = Callable[[NormOptions, ShapeDtypeStruct], Norm]
 
 
 class NormOptions(NamedTuple):
@@ -57,7 +59,7 @@ class NormOptions(NamedTuple):
 
 
 def apply_affine[T](options: NormOptions, xhat: T, scale: T, bias: T | None = None) -> T:
-    """What users write after a stock layer that has no parameters, in JAX or in PyTorch."""
+    """Applies the parameters after a stock layer that has none. It works in JAX and PyTorch."""
     y = xhat * (options.scale_offset + scale if options.scale_offset else scale)
     return y if bias is None else y + bias
 
@@ -89,7 +91,7 @@ def build_ours(
 
 
 def build_unfused(build_norm: NormFactory, options: NormOptions, x_type: ShapeDtypeStruct) -> Norm:
-    """Adds the residual before the norm, and applies the activation after it."""
+    """Returns the norm of `build_norm`, with the residual and the activation applied outside it."""
     norm = build_norm(options._replace(activation=None), x_type)
 
     def apply(
@@ -127,6 +129,7 @@ def build_equinox(options: NormOptions, x_type: ShapeDtypeStruct) -> Norm:
 
 
 def build_identity(options: NormOptions, x_type: ShapeDtypeStruct) -> Norm:
+    """Returns a stand-in that does not normalise, to time the rest of a network."""
     return lambda params, x, mask, residual: x if residual is None else (x + residual,) * 2
 
 
@@ -152,7 +155,7 @@ def _build_flax_group_norm(options: NormOptions, x_type: ShapeDtypeStruct) -> No
 def _build_module(
     package: str, options: NormOptions, x_type: ShapeDtypeStruct, **keywords: object
 ) -> Norm:
-    """The module of `package`, Flax's or ours."""
+    """Returns a norm that applies a module of `package`, which is "flax" or "jax_layernorm"."""
     name = options.layer_name
     keywords |= {"epsilon": EPSILON, "feature_axes": options.axis}
     keywords["reduction_axes"] = options.reduction_axes or options.axis

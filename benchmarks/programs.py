@@ -24,12 +24,14 @@ class Operands(NamedTuple):
 
 
 class Arguments(NamedTuple):
+    """All arguments of a program."""
+
     operands: Operands
     mask: Tree = None
     dy: Tree = None  # only for the layer alone
 
     def select(self, step: str) -> "Arguments":
-        """Only those that `step` uses, since each argument adds to the time of a call."""
+        """Returns the arguments that `step` uses, since each one adds to the time of a call."""
         return self._replace(dy=None) if step == "forward" else self
 
 
@@ -41,7 +43,7 @@ def _compute_output(apply: Apply, operands: Operands, dy: None) -> Tree:
 
 
 def _compute_gradients(apply: Apply, operands: Operands, dy: Array | None) -> Tree:
-    """The barriers stand for a loss. Without them XLA would fuse the two passes on a GPU."""
+    """Runs both passes. A barrier takes the place of a loss, so that XLA does not fuse them."""
     y, pullback = jax.vjp(apply, operands)
     if dy is None:
         return pullback(jax.lax.optimization_barrier(y))
@@ -58,7 +60,7 @@ def _compute_hessian_vector(apply: Apply, operands: Operands, dy: None) -> Tree:
 
 
 def _compute_laplacian_gradient(apply: Apply, operands: Operands, dy: None) -> Tree:
-    """The training step of a physics-informed network."""
+    """Runs the training step of a physics-informed network."""
 
     def compute_loss(params: Tree) -> Array:
         hessian = jax.hessian(lambda point: apply(Operands(point, None, params))[0])
@@ -79,7 +81,10 @@ STEPS = {
 def build_function(
     case: Case, build_norm: norms.NormFactory, step: str, mesh: Mesh | None = None
 ) -> Callable[[Arguments], list[Array]]:
-    """For the layer alone the results are y and then, in training, the operands' gradients."""
+    """Returns the function that runs `step` of `case`, with the norm of `build_norm`.
+
+    For the layer alone, its results are y and then, in training, the gradients of the operands.
+    """
     if case.network:
         module = _build_network(case, build_norm, mesh)
 
@@ -102,7 +107,7 @@ def build_function(
 
 
 def get_argument_types(case: Case, mesh: Mesh | None = None) -> Arguments:
-    """On a `mesh` the parameters are replicated, and the other arguments are split."""
+    """Returns the arguments' shapes and dtypes. A `mesh` splits all but the parameters."""
     tensor = jax.ShapeDtypeStruct(case.shape, case.dtype, sharding=_get_sharding(case, mesh))
     replicated = mesh and NamedSharding(mesh, PartitionSpec())
     if case.network:
@@ -125,7 +130,7 @@ def get_argument_types(case: Case, mesh: Mesh | None = None) -> Arguments:
 def jit_step(
     case: Case, build_norm: norms.NormFactory, step: str, mesh: Mesh | None = None
 ) -> tuple[jax.stages.Wrapped, list[jax.ShapeDtypeStruct]]:
-    """The program and its argument types. They are flat, so Python's share of a call is small."""
+    """Returns the jitted program and its argument types, as a flat list for cheaper calls."""
     function = build_function(case, build_norm, step, mesh)
     types, structure = jax.tree.flatten(get_argument_types(case, mesh).select(step))
     return jax.jit(lambda *leaves: function(structure.unflatten(leaves))), types

@@ -1,4 +1,4 @@
-"""PyTorch's eager kernels on the layer alone."""
+"""Runs the layer alone with PyTorch's eager kernels."""
 
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ def supports(case: Case) -> bool:
 
 
 def build_call(workload: Workload, step: str) -> Call:
-    """On a GPU the call does not wait for its kernels."""
+    """Returns the call that runs `step`. On a GPU, that call does not wait for its kernels."""
     import torch
     from torch.nn import functional
 
@@ -27,7 +27,7 @@ def build_call(workload: Workload, step: str) -> Call:
         raise NotImplementedError("PyTorch sees no GPU")
 
     def convert_array(array: np.ndarray) -> "Tensor":
-        """PyTorch needs parameters of x's dtype, and cannot read NumPy's bfloat16."""
+        """Returns a tensor of x's dtype, by way of bytes, since PyTorch cannot read bfloat16."""
         if array.dtype == bool:
             return torch.tensor(array, device=device)
         bits = torch.tensor(array.astype(workload.case.dtype).view(np.uint8), device=device)
@@ -53,7 +53,7 @@ def build_call(workload: Workload, step: str) -> Call:
     def apply_with_activation() -> "Tensor":
         return getattr(functional, options.activation)(apply_stock())
 
-    def apply_with_mask() -> "Tensor":  # PyTorch has no such option
+    def apply_with_mask() -> "Tensor":  # PyTorch's layer takes no mask.
         count = mask.sum(-1, True)
         centered = x - (x * mask).sum(-1, True) / count
         variance = (centered * centered * mask).sum(-1, True) / count
@@ -80,8 +80,8 @@ def build_call(workload: Workload, step: str) -> Call:
         return lambda: [apply()]
     inputs = jax.tree.leaves(operands)
 
-    def train() -> list["Tensor"]:
+    def run_training_step() -> list["Tensor"]:
         y = apply()
         return [y, *torch.autograd.grad(y, inputs, dy)]
 
-    return train
+    return run_training_step

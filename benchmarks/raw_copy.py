@@ -1,4 +1,4 @@
-"""The fastest copy that we can write: the kernel's threads and stores, without its arithmetic."""
+"""A copy with the CPU kernel's threads and stores. Its time is a lower bound for the kernel's."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,14 +12,14 @@ from jax_layernorm._src.llvm.tracing import Scalar, ceil_div, emit_if, emit_loop
 from jax_layernorm._src.llvm.vectors import FLOAT32
 
 _LANES = 16  # float32s in a cache line
-_TASK_SIZE = 1 << 16
-_MIN_HUGE_PAGE_SIZE = 1 << 20
+_TASK_SIZE = 1 << 16  # float32s
+_MIN_HUGE_PAGE_SIZE = 1 << 20  # float32s
 
 
 def _run_copy(
     frame: abi.Struct, is_streamed: bool, size: Scalar, inputs: list[Pointer], result: Pointer
 ) -> None:
-    """Treats every buffer as `size` float32s."""
+    """Writes the sum of `inputs` to `result`. Every buffer is treated as `size` float32s."""
     *inputs, result = (Pointer(pointer.ir, FLOAT32) for pointer in (*inputs, result))
     with emit_if(size >= _MIN_HUGE_PAGE_SIZE):
         request_huge_pages(result, size)
@@ -47,11 +47,10 @@ def _run_step(is_streamed: bool, x: jax.Array, dy: jax.Array | None) -> list[jax
     ]
 
 
-def copies(x: jax.Array, dy: jax.Array | None) -> list[Callable[[], object]]:
-    """Calls that move the bytes of a forward pass and, given dy, those of a backward pass.
+def build_copy(x: jax.Array, dy: jax.Array | None, is_streamed: bool) -> Callable[[], object]:
+    """Returns a call that moves the bytes of a forward pass, and of a backward pass if given dy.
 
-    The first has ordinary stores and the second streaming ones. Both leave out up to a cache line
-    at each end.
+    Its stores bypass the caches if `is_streamed`. It skips up to a cache line at each end.
     """
-    steps = [jax.jit(partial(_run_step, is_streamed)) for is_streamed in (False, True)]
-    return [lambda step=step: step(x, dy)[0].block_until_ready() for step in steps]
+    step = jax.jit(partial(_run_step, is_streamed))
+    return lambda: step(x, dy)[0].block_until_ready()

@@ -1,4 +1,4 @@
-"""What a new process pays before it runs at full speed: tracing and compiling, beside Flax."""
+"""Times the import, tracing and compilation in a new process, for this package and for Flax."""
 
 import os
 import statistics
@@ -14,8 +14,8 @@ import numpy as np
 
 from jax_layernorm._src.self_check.timing import print_header, print_row
 
-# The shape and dtype of x, the module's name and its options.
-_NOTEBOOK = [
+# Each variant is the shape and dtype of x, the name of a module, and the module's options.
+_VARIANTS = [
     ((512, 768), "float32", "LayerNorm", {}),
     ((8, 128, 512), "bfloat16", "LayerNorm", {"dtype": jnp.bfloat16}),
     ((64, 1000), "float16", "LayerNorm", {"dtype": jnp.float16}),
@@ -27,15 +27,15 @@ _NOTEBOOK = [
 ]
 
 
-def _time_notebook(package: str) -> list[float]:
-    """Processor seconds, with the import of `package`, after one variant and after all."""
-    import flax.linen  # noqa: F401  (either package needs it)
+def _time_variants(package: str) -> list[float]:
+    """Returns the CPU seconds after one variant and after all, including `package`'s import."""
+    import flax.linen  # noqa: F401  (both packages need it, so it is not timed)
 
     jax.block_until_ready(jax.jit(jnp.sin)(1.0))  # starts XLA
     start = time.process_time()
     linen = import_module(f"{package}.linen")
     seconds = []
-    for shape, dtype, name, options in _NOTEBOOK:
+    for shape, dtype, name, options in _VARIANTS:
         x = np.random.default_rng(0).standard_normal(shape, np.float32).astype(dtype)
         module = getattr(linen, name)(**options)
 
@@ -51,6 +51,7 @@ def _time_notebook(package: str) -> list[float]:
 
 
 def run(rounds: int) -> None:
+    """Prints the median times of `rounds` new processes for each contender."""
     packages = {
         "Flax": "flax",
         "ours, empty cache": "jax_layernorm",
@@ -66,11 +67,11 @@ def run(rounds: int) -> None:
                 )
                 times[name].append([float(number) for number in printed.split()])
     title = "A forward pass and a gradient, at first use: seconds of processor time"
-    print_header(title, ["layer", "1 variant", f"{len(_NOTEBOOK)} variants"])
+    print_header(title, ["layer", "1 variant", f"{len(_VARIANTS)} variants"])
     for name, runs in times.items():
         medians = [statistics.median(column) for column in zip(*runs, strict=True)]
         print_row([name, *(f"{median:.2f}" for median in medians)])
 
 
 if __name__ == "__main__":
-    print(*_time_notebook(sys.argv[1]))
+    print(*_time_variants(sys.argv[1]))

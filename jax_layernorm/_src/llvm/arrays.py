@@ -11,11 +11,16 @@ from jax_layernorm._src.llvm.memory import Pointer
 from jax_layernorm._src.llvm.tracing import Index, Scalar, emit_loop
 from jax_layernorm._src.llvm.vectors import FLOAT32, Vector, full, shuffle
 
-_SHUFFLE_BYTES = 16  # shuffles are cheapest within such a part of a register
+# A shuffle is cheapest if no lane leaves its aligned span of this many bytes.
+_SHUFFLE_BYTES = 16
 
 
 def iterate_elements(count: Scalar) -> Iterator[tuple[Index, int]]:
-    """Yields an index and a number of lanes: for whole registers, and then for single elements."""
+    """Emits a loop over `count` elements: first in whole registers, and then one at a time.
+
+    Yields:
+        The index of the first element, and the number of lanes to process.
+    """
     lanes = host.get_register_lanes(FLOAT32)
     vector_stop = count - count % lanes
     with emit_loop(0, vector_stop, lanes) as index:
@@ -34,20 +39,21 @@ def load_fields(arrays: Any, index: Index, lanes: int) -> Any:
 
 @subroutine
 def zero_array(target: Pointer, count: Scalar) -> None:
+    """Sets `count` elements of `target` to zero."""
     for index, lanes in iterate_elements(count):
         (target + index).store(full(0, lanes, target.dtype))
 
 
 @subroutine
 def copy_array(target: Pointer, source: Pointer, count: Scalar) -> None:
-    """Converts to the target's dtype."""
+    """Copies `count` elements from `source` to `target`, converting them to its dtype."""
     for index, lanes in iterate_elements(count):
         (target + index).store((source + index).load(lanes))
 
 
 @subroutine
 def add_array(target: Pointer, source: Pointer, count: Scalar) -> None:
-    """Adds in the target's precision."""
+    """Adds `count` elements of `source` to those of `target`, in the dtype of `target`."""
     for index, lanes in iterate_elements(count):
         terms = (source + index).load(lanes).astype(target.dtype)
         (target + index).store((target + index).load(lanes) + terms)
@@ -55,9 +61,10 @@ def add_array(target: Pointer, source: Pointer, count: Scalar) -> None:
 
 @subroutine
 def add_lane_sums(target: Pointer, vectors: Pointer, lanes: int, count: Scalar) -> None:
-    """Adds the sum of the lanes of each of `count` vectors to one element of `target`.
+    """Adds the sum of the lanes of vector i to `target[i]`, for each i below `count`.
 
-    Both arrays must be padded to a multiple of `lanes` vectors or elements.
+    `vectors` holds consecutive vectors of `lanes` lanes. `count` is rounded up to a multiple of
+    `lanes`, so both arrays must be padded.
     """
     with emit_loop(0, count, lanes) as index:
         first_vector = vectors + index * lanes
@@ -66,12 +73,17 @@ def add_lane_sums(target: Pointer, vectors: Pointer, lanes: int, count: Scalar) 
 
 
 def _sum_lanes(vectors: list[Vector]) -> Vector:
-    """Lane i of the result is the sum of `vectors[i]`. It takes one addition per vector."""
+    """Returns a vector whose lane i is the sum of the lanes of `vectors[i]`.
+
+    Each round combines pairs of vectors with two shuffles and an addition, which halves their
+    number. That takes one addition per vector in all, however many lanes they have.
+    """
     lanes = len(vectors)
     span = min(lanes, _SHUFFLE_BYTES // vectors[0].dtype.itemsize)
     while len(vectors) > 1:
-        merged_count = lanes // len(vectors)  # of the original vectors in each present one
-        if merged_count < span:  # interleave runs from the two halves of each span
+        # Each current vector holds partial sums of this many of the original ones.
+        merged_count = lanes // len(vectors)
+        if merged_count < span:  # Add the two halves of each span, and interleave the operands.
             low = [
                 start + run + operand + lane
                 for start in range(0, lanes, span)
@@ -80,7 +92,7 @@ def _sum_lanes(vectors: list[Vector]) -> Vector:
                 for lane in range(merged_count)
             ]
             high = [lane + span // 2 for lane in low]
-        else:  # add neighbouring spans
+        else:  # Add adjacent spans.
             low = [lane for lane in range(2 * lanes) if lane // span % 2 == 0]
             high = [lane + span for lane in low]
         vectors = [

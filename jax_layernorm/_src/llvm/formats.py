@@ -13,17 +13,19 @@ FLOAT16 = np.dtype(np.float16)
 
 
 class _BFloatType(ir.Type):
+    """LLVM's `bfloat` type, for which llvmlite has no class."""
+
     def _to_string(self) -> str:
         return "bfloat"
 
 
 def get_element_type(dtype: np.dtype) -> ir.Type:
-    """All but float32 and float64 are loaded and stored as integers."""
+    """Returns the LLVM type that `dtype` is stored as: an integer, unless it is float32 or 64."""
     return FLOAT_TYPES.get(dtype) or ir.IntType(8 * dtype.itemsize)
 
 
 def decode(stored: ir.Value, dtype: np.dtype) -> Vector:
-    """Converts elements of `dtype` to float32, unless they are float64. This is exact."""
+    """Converts loaded elements of `dtype` to float32, exactly. float64 stays as it is."""
     builder = get_builder()
     lanes = stored.type.count
     float_type = ir.VectorType(ir.FloatType(), lanes)
@@ -37,7 +39,7 @@ def decode(stored: ir.Value, dtype: np.dtype) -> Vector:
 
 
 def encode(vector: Vector, dtype: np.dtype) -> ir.Value:
-    """Rounds to the nearest value of `dtype`, with ties to even."""
+    """Converts `vector` to the elements to store as `dtype`, rounding to nearest, ties to even."""
     if dtype in FLOAT_TYPES:
         return vector.astype(dtype).ir
     floats = vector.astype(FLOAT32).ir
@@ -49,5 +51,5 @@ def encode(vector: Vector, dtype: np.dtype) -> ir.Value:
 
 
 def round_to(vector: Vector, dtype: np.dtype) -> Vector:
-    """What `vector` would load as after being stored as `dtype`."""
+    """Rounds `vector` to the precision of `dtype`, as storing and loading it would."""
     return decode(encode(vector, dtype), dtype).astype(vector.dtype)

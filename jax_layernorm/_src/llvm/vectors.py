@@ -1,10 +1,10 @@
-"""Traced SIMD vectors of any power of two of lanes. LLVM splits them into registers.
+"""Traced SIMD vectors. The number of lanes is any power of two, and LLVM splits it into registers.
 
-A sum with a product is fused here, at trace time, and LLVM may neither fuse nor reassociate. So an
-expression rounds alike in every loop that contains it. NaN and infinity keep their meaning.
+`a * b + c` becomes a fused multiply-add here, at trace time. LLVM is allowed neither to fuse nor to
+reassociate, so an expression is rounded the same way in every loop that contains it. NaN and
+infinity follow IEEE 754.
 """
 
-import math
 from collections.abc import Iterable
 from functools import cache
 from typing import Self
@@ -29,14 +29,18 @@ FLOAT_TYPES = {FLOAT32: ir.FloatType(), FLOAT64: ir.DoubleType()}
 
 
 class Vector(Traced):
-    """Floats, or the booleans that comparing them gives.
+    """A vector of floats, or of the booleans that a comparison gives.
 
-    An operand with fewer lanes than the other is repeated, and a Python number is broadcast.
+    In a binary operation, an operand with fewer lanes is repeated, and a number is broadcast.
+
+    Attributes:
+        factors: The two factors, if the vector is a product. An addition fuses with them.
+        lanes: The number of lanes.
     """
 
     def __init__(self, ir_value: ir.Value, factors: "tuple[Vector, Vector] | None" = None) -> None:
         super().__init__(ir_value)
-        self.factors = factors  # if it is a product
+        self.factors = factors
         self.lanes: int = ir_value.type.count
 
     @property
@@ -106,7 +110,7 @@ class Vector(Traced):
         return self._compare("==", other)
 
     def _compare(self, operator: str, other: "Operand") -> "Vector":
-        """False where either side is NaN."""
+        """Compares lane by lane. The result is false where either operand is NaN."""
         left, right = _broadcast(self, other)
         return Vector(get_builder().fcmp_ordered(operator, left.ir, right.ir))
 
@@ -114,7 +118,7 @@ class Vector(Traced):
     __rmul__ = __mul__
 
     def rounded(self) -> Self:
-        """The same value, which a sum will not fuse with."""
+        """Returns the same value without its `factors`, so that no addition fuses with it."""
         return self.with_ir(self.ir)
 
     def astype(self, dtype: np.dtype) -> "Vector":
@@ -124,7 +128,7 @@ class Vector(Traced):
         return Vector(convert(self.ir, ir.VectorType(FLOAT_TYPES[dtype], self.lanes)))
 
     def take(self, indices: Iterable[int]) -> "Vector":
-        """The lanes at `indices`."""
+        """Returns the vector of the lanes at `indices`."""
         indices = tuple(indices)
         if indices == tuple(range(self.lanes)):
             return self
@@ -133,7 +137,7 @@ class Vector(Traced):
         return Vector(shuffle(self.ir, self.ir, indices))
 
     def resize(self, lanes: int) -> "Vector":
-        """Repeats the vector, or truncates it."""
+        """Returns the vector, repeated or truncated to `lanes` lanes."""
         return self.take(lane % self.lanes for lane in range(lanes))
 
 
@@ -154,7 +158,10 @@ def _multiply_add(left: Vector, right: Vector, addend: Vector) -> Vector:
 
 
 def splat_constant(vector_type: ir.VectorType, value: float) -> ir.Value:
-    """llvmlite would format each lane, which takes longer than the rest of an instruction."""
+    """Returns a constant with `value` in every lane.
+
+    It uses LLVM's `splat` syntax. llvmlite's own constants format each lane, which slows tracing.
+    """
     constant = ir.FormattedConstant(vector_type.element, f"splat ({vector_type.element(value)})")
     constant.type = vector_type
     return constant
@@ -166,12 +173,12 @@ def _get_index_constant(indices: tuple[int, ...]) -> ir.Constant:
 
 
 def shuffle(low: ir.Value, high: ir.Value, indices: Iterable[int]) -> ir.Value:
-    """The lanes at `indices` of the concatenation of two vectors."""
+    """Concatenates `low` and `high`, and returns the lanes at `indices`."""
     return get_builder().shuffle_vector(low, high, _get_index_constant(tuple(indices)))
 
 
 def reinterpret(value: ir.Value, element_type: ir.Type, lanes: int) -> ir.Value:
-    """The same bits as a vector of another type."""
+    """Returns the bits of `value` as a vector of `lanes` elements of `element_type`."""
     return get_builder().bitcast(value, ir.VectorType(element_type, lanes))
 
 
@@ -181,7 +188,7 @@ def hide_from_optimizer(floats: ir.Value) -> ir.Value:
 
 
 def concatenate(pieces: list[ir.Value]) -> ir.Value:
-    """Joins a power of two of vectors of one type."""
+    """Concatenates vectors of one type. Their number must be a power of two."""
     while len(pieces) > 1:
         indices = range(2 * pieces[0].type.count)
         pairs = zip(pieces[::2], pieces[1::2], strict=True)
@@ -190,6 +197,7 @@ def concatenate(pieces: list[ir.Value]) -> ir.Value:
 
 
 def full(value: float | Scalar, lanes: int, dtype: np.dtype) -> Vector:
+    """Returns a vector with `value` in every lane. A Scalar is converted to a float."""
     if isinstance(value, Scalar):
         builder = get_builder()
         converted = builder.sitofp(value.ir, FLOAT_TYPES[dtype])
@@ -202,6 +210,7 @@ def full_like(vector: Vector, value: float) -> Vector:
 
 
 def where(condition: Vector, if_true: Vector, if_false: Operand) -> Vector:
+    """Selects lane by lane, as `numpy.where` does."""
     if_true, if_false = _broadcast(if_true, if_false)
     lanes = max(condition.lanes, if_true.lanes)
     operands = [vector.resize(lanes).ir for vector in (condition, if_true, if_false)]
@@ -209,7 +218,7 @@ def where(condition: Vector, if_true: Vector, if_false: Operand) -> Vector:
 
 
 def is_lane_below(count: Index, lanes: int) -> Vector:
-    """True in the first `count` of `lanes` lanes."""
+    """Returns a vector of `lanes` booleans, of which the first `count` are true."""
     builder = get_builder()
     if isinstance(count, int):
         flags = [int(lane < count) for lane in range(lanes)]
@@ -220,6 +229,7 @@ def is_lane_below(count: Index, lanes: int) -> Vector:
 
 
 def is_any_true(condition: Vector) -> Scalar:
+    """Returns a condition for `emit_if` that is true if any lane of `condition` is."""
     result = call_intrinsic("vector.reduce.or", ir.IntType(1), condition.ir)
     return Scalar(get_builder().zext(result, INT64))
 
@@ -241,56 +251,3 @@ def reduce_max(vector: Vector, initial: Vector) -> Vector:
     element = call_intrinsic("vector.reduce.fmax", vector.ir.type.element, vector.ir)
     largest = Vector(reinterpret(element, element.type, 1))
     return where(largest > initial, largest, initial)
-
-
-def sigmoid(x: Vector) -> Vector:
-    """Returns 1 / (1 + exp(-x)), with a relative error of a few units in the last place.
-
-    LLVM's own exp would call the C library once for each lane. This function writes exp(-x) as
-    2**n * 2**fraction for an integer n, and takes a Padé approximant of the second factor:
-
-        2**fraction = (even + odd) / (even - odd)
-
-    Here `even` and `odd` are the even and odd terms of one polynomial. The approximant's division
-    merges with that of the sigmoid.
-    """
-    info = np.finfo(x.dtype)
-    # At these limits, 2**n becomes zero and infinity.
-    max_x = full_like(x, (info.maxexp - 1) * math.log(2))
-    min_x = full_like(x, -info.maxexp * math.log(2))
-    x = where(x > max_x, max_x, x)
-    x = where(x < min_x, min_x, x)
-
-    # Adding this offset rounds to the integer n, and leaves n's biased exponent in the low bits.
-    rounding_offset = 1.5 * 2.0**info.nmant + info.maxexp - 1
-    exponent = x * (-1 / math.log(2))
-    biased_n = exponent + rounding_offset
-    fraction = exponent + (rounding_offset - biased_n)
-    builder = get_builder()
-    integer_type = ir.VectorType(ir.IntType(info.bits), x.lanes)
-    bits = builder.bitcast(biased_n.ir, integer_type)
-    bits = builder.shl(bits, splat_constant(integer_type, info.nmant))
-    power_of_two = Vector(builder.bitcast(bits, x.ir.type))
-
-    coefficients = _get_pade_coefficients(degree=3 if x.dtype == FLOAT32 else 6)
-    square = (fraction * fraction).rounded()
-    even = _evaluate_polynomial(coefficients[0::2], square)
-    odd = _evaluate_polynomial(coefficients[1::2], square) * fraction
-    denominator = even - odd
-    return denominator / (denominator + power_of_two * (even + odd))
-
-
-def _get_pade_coefficients(degree: int) -> list[float]:
-    """Returns the coefficients of p, lowest power first, where p(t) / p(-t) approximates 2**t."""
-    return [
-        math.comb(degree, power) / math.perm(2 * degree, power) * math.log(2) ** power
-        for power in range(degree + 1)
-    ]
-
-
-def _evaluate_polynomial(coefficients: list[float], x: Vector) -> Vector:
-    """Applies Horner's rule to `coefficients`, which start with the lowest power."""
-    result = full_like(x, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = result * x + coefficient
-    return result

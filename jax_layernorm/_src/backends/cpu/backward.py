@@ -158,27 +158,19 @@ def _compute_xhat_and_dy(
     deviation = forward.compute_deviation(tile, statistics, tile.load(inputs.x), is_fast_path)
     xhat = forward.compute_xhat(tile, statistics, inputs, deviation, options.center)
     dy = tile.load(block.cotangents.y)
-    dy = _zero_nonfinite_masked(tile, block, xhat, dy)
-    xhat = _zero_nonfinite_masked(tile, block, xhat, xhat)
     if options.activation:
         gamma = forward.load_gamma(tile, inputs, options)
         y = equations.compute_output(xhat, gamma, forward.load_beta(tile, inputs))
         operations = forward.VECTOR_OPERATIONS
         dy = equations.differentiate_activation(options.activation, y, dy, operations).rounded()
-    # The derivative of an activation, fused or not, is NaN if a masked y has overflowed.
-    return xhat, _zero_nonfinite_masked(tile, block, dy, dy)
-
-
-def _zero_nonfinite_masked(tile: Tile, block: Block, tested: Vector, values: Vector) -> Vector:
-    """Returns `values`, with 0 at each masked element where `tested` is infinite or NaN.
-
-    A masked element may hold anything. Even its product with dy = 0 could be NaN, and the sums
-    would spread that to every gradient.
-    """
-    if block.inputs.mask is None:
-        return values
-    is_kept = tile.load(block.inputs.mask) > 0
-    return where(is_kept | (abs(tested) < math.inf), values, 0)
+    if inputs.mask is None:
+        return xhat, dy
+    # A masked element may hold any value, so its xhat may not be finite. If its y overflows, an
+    # activation's derivative also turns dy = 0 into NaN. The sums would spread either to every
+    # gradient, so such an element is left out.
+    are_both_finite = abs(xhat * 0 + dy) < math.inf
+    is_used = (tile.load(inputs.mask) > 0) | are_both_finite
+    return where(is_used, xhat, 0), where(is_used, dy, 0)
 
 
 def _reload_xhat_and_dy(

@@ -16,14 +16,15 @@ from jax_layernorm._src.backends.cpu.blocks import Block
 from jax_layernorm._src.backends.cpu.options import LoopOptions
 from jax_layernorm._src.core import equations
 from jax_layernorm._src.core.operands import Inputs
-from jax_layernorm._src.llvm import formats, vectors
+from jax_layernorm._src.llvm import formats
 from jax_layernorm._src.llvm.functions import subroutine
 from jax_layernorm._src.llvm.memory import Pointer
+from jax_layernorm._src.llvm.sigmoid import compute_sigmoid
 from jax_layernorm._src.llvm.tiles import Tile, View
 from jax_layernorm._src.llvm.vectors import Vector, full_like, where
 
 TILE_REGISTERS = 4
-VECTOR_OPERATIONS = equations.Operations(where, full_like, vectors.sigmoid)
+VECTOR_OPERATIONS = equations.Operations(where, full_like, compute_sigmoid)
 
 
 @subroutine
