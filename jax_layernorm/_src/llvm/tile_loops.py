@@ -7,7 +7,10 @@ The `for` statement runs at trace time, and emits a loop. Its body is traced onc
 tiles, and again for the lanes that remain at the end of a line.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from llvmlite import ir
 
 from jax_layernorm._src.llvm import arrays, host
 from jax_layernorm._src.llvm.memory import Pointer, allocate_stack
@@ -28,8 +31,9 @@ from jax_layernorm._src.llvm.tracing import (
     emit_preheader,
     minimum,
     to_scalar,
+    use_builder,
 )
-from jax_layernorm._src.llvm.vectors import Vector, is_lane_below
+from jax_layernorm._src.llvm.vectors import Vector, full_like, is_lane_below
 
 MAX_TILE_REGISTERS = 4
 _MIN_TILE_WIDTH = 4
@@ -37,13 +41,15 @@ _MIN_TILE_WIDTH = 4
 _BUFFERED_LINE_COUNT = 256
 
 
-def iterate_by_line(matrix: Matrix, register_count: int) -> Iterator[Tile]:
+def iterate_by_line(matrix: Matrix, register_count: int, run_length: int = 0) -> Iterator[Tile]:
     """Visits the matrix in memory order, which suits a loop that accumulates a sum per line.
 
     Args:
         matrix: The extent of the loop.
         register_count: The width of a tile in registers. It is a power of two, up to
             MAX_TILE_REGISTERS.
+        run_length: If not 0, the number of tiles in a run. After each run the accumulators are
+            moved to a subtotal, which makes the sum of a long line more accurate.
     """
     tile_width = _select_tile_width(matrix, register_count)
     sum_width = min(tile_width, host.get_register_lanes(matrix.dtype))
@@ -60,13 +66,14 @@ def iterate_by_line(matrix: Matrix, register_count: int) -> Iterator[Tile]:
         with emit_loop(0, line_count) as index:
             line = first_line + index
             with emit_preheader() as preheader:
-                for lanes in _iterate_lane_ranges(matrix, tile_width):
+                end_run = partial(_move_to_subtotals, accumulators, preheader)
+                for lanes in _iterate_lane_ranges(matrix, tile_width, run_length, end_run):
                     yield LineOrderTile(matrix, line, lanes, preheader, accumulators, per_view)
             for view, variables in accumulators.items():
-                first, *others = (variable.get() for variable in variables)
+                total = _add_variables(variables)
                 # The extra vector keeps the views' buffers out of each other's cache sets.
-                buffers[view] = allocate_stack((_BUFFERED_LINE_COUNT + 1) * sum_width, first.dtype)
-                (buffers[view] + index * sum_width).store(sum(others, first))
+                buffers[view] = allocate_stack((_BUFFERED_LINE_COUNT + 1) * sum_width, total.dtype)
+                (buffers[view] + index * sum_width).store(total)
         for view, buffer in buffers.items():
             target = view.skip_lines(first_line, matrix.line_stride)
             _add_line_sums(target, buffer, sum_width, to_scalar(line_count))
@@ -91,6 +98,26 @@ def iterate_by_lane(matrix: Matrix, register_count: int, band_height: int) -> It
                 tile.add_to_memory(view, accumulator.get())
 
 
+def _add_variables(variables: list[Variable[Vector]]) -> Vector:
+    first, *others = (variable.get() for variable in variables)
+    return sum(others, first)
+
+
+def _move_to_subtotals(
+    accumulators: dict[View, list[Variable[Vector]]], preheader: ir.IRBuilder
+) -> None:
+    """Ends a run. Each view's list gets a subtotal as its last variable, which no tile adds to."""
+    for variables in accumulators.values():
+        run_total = _add_variables(variables)
+        zero = full_like(run_total, -0.0)
+        for variable in variables:
+            variable.set(zero)
+        with use_builder(preheader):
+            subtotal = Variable(zero)
+        subtotal.set(subtotal.get() + run_total)
+        variables.append(subtotal)
+
+
 def _add_line_sums(target: View, vectors: Pointer, width: int, line_count: Scalar) -> None:
     """Adds the sum of the `width` lanes of each line's vector to that line's value in `target`."""
     if target.is_padded:
@@ -102,12 +129,24 @@ def _add_line_sums(target: View, vectors: Pointer, width: int, line_count: Scala
     arrays.add_array(target.pointer, padded_sums, line_count)
 
 
-def _iterate_lane_ranges(matrix: Matrix, tile_width: int) -> Iterator[LaneRange]:
-    """Emits a loop over the whole tiles of a line, and then the code for the remaining lanes."""
+def _iterate_lane_ranges(
+    matrix: Matrix, tile_width: int, run_length: int = 0, end_run: Callable[[], None] | None = None
+) -> Iterator[LaneRange]:
+    """Emits a loop over the whole tiles of a line, and then the code for the remaining lanes.
+
+    If the line's length is a run-time value, `end_run` is called after every `run_length` tiles.
+    """
     lane_count = matrix.lane_count
     remainder = lane_count % tile_width
     whole_stop = lane_count - remainder
-    if isinstance(whole_stop, Scalar) or whole_stop > 0:
+    if isinstance(whole_stop, Scalar) and run_length and end_run:
+        run_width = run_length * tile_width
+        with emit_loop(0, whole_stop, run_width) as run_start:
+            run_stop = minimum(run_start + run_width, whole_stop)
+            with emit_loop(run_start, run_stop, tile_width) as start:
+                yield LaneRange(start, tile_width, tile_width)
+            end_run()
+    elif isinstance(whole_stop, Scalar) or whole_stop > 0:
         with emit_loop(0, whole_stop, tile_width) as start:
             yield LaneRange(start, tile_width, tile_width)
 

@@ -10,7 +10,7 @@ from jax_layernorm._src.llvm import tile_loops
 from jax_layernorm._src.llvm.tiles import Matrix, View
 
 PADDING = 64
-BY_LINE = partial(tile_loops.iterate_by_line, register_count=4)
+BY_LINE = partial(tile_loops.iterate_by_line, register_count=4, run_length=3)
 BY_LANE = partial(tile_loops.iterate_by_lane, register_count=2, band_height=3)
 # A NumPy integer is passed at run time, and a Python one is static.
 RUN_TIME_LANE_COUNTS = np.array([16, 17, 31, 64, 77, 131])

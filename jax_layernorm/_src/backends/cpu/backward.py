@@ -6,6 +6,7 @@ runs once the statistics are known. In both cases `write_gradients` follows.
 """
 
 import math
+from collections.abc import Callable
 
 from jax_layernorm._src.backends.cpu import forward
 from jax_layernorm._src.backends.cpu.block_statistics import (
@@ -99,13 +100,12 @@ def write_gradients(
 ) -> None:
     """Writes dx, and the parameter gradients unless they are per channel."""
     statistics = forward.view_statistics(block, buffer)
-    is_per_channel = options.parameter_mode is ParameterMode.PER_CHANNEL
     for tile, target in block.iterate_to_write(TILE_REGISTERS):
         tile.prefetch(block.inputs.x, block.prefetch_distance)
         tile.prefetch(block.cotangents.residual_out, block.prefetch_distance)
         xhat, dy = _reload_xhat_and_dy(tile, block, statistics, options, is_fast_path)
         dxhat = _compute_summed_dxhat(tile, block, statistics, dy, options, is_fast_path)
-        if is_per_channel:
+        if options.parameter_mode is ParameterMode.PER_CHANNEL:
             dxhat = forward.load_gamma(tile, block.inputs, options) * dxhat
         mean_dxhat = tile.load(statistics.mean_dxhat) if options.center else full_like(dxhat, 0)
         means = [mean_dxhat, tile.load(statistics.mean_dxhat_xhat)]
@@ -117,17 +117,19 @@ def write_gradients(
         dx *= tile.load(statistics.dx_factor)
         if block.cotangents.residual_out is not None:
             dx += tile.load(block.cotangents.residual_out)
-        write_dx = tile.update if block.overwrites_saved_dy else tile.store
-        write_dx(target.gradients.x, dx)
+        # Where this tile overlaps the previous one, it may have loaded dx in place of dy.
+        store = tile.update if block.overwrites_saved_dy else tile.store
+        store(target.gradients.x, dx)
 
-        if not is_per_channel:
-            _write_parameter_gradients(tile, block, dy, xhat, options)
+        if options.parameter_mode is ParameterMode.PER_FEATURE:
+            _write_parameter_gradients(tile.accumulate, block, dy, xhat)
+        elif options.parameter_mode is ParameterMode.PER_ELEMENT:
+            _write_parameter_gradients(store, block, dy, xhat)
 
 
 def _write_parameter_gradients(
-    tile: Tile, block: Block, dy: Vector, xhat: Vector, options: LoopOptions
+    write: Callable[[View, Vector], None], block: Block, dy: Vector, xhat: Vector
 ) -> None:
-    write = tile.accumulate if options.parameter_mode is ParameterMode.PER_FEATURE else tile.store
     dscale, dbias = equations.compute_parameter_gradients(dy, xhat)
     if block.gradients.scale is not None:
         write(block.gradients.scale, dscale)

@@ -30,6 +30,9 @@ MAX_STACK_COPY_SIZE = 1 << 14
 _TERMS_PER_SEGMENT = 256
 # The sums of columns stay in registers for a band of this many features.
 _SUM_BAND_HEIGHT = 8
+# The sums of a row move to a subtotal after this many tiles. A longer sum of equal values has a
+# systematic rounding error, which an offset in dy would amplify in dscale.
+_SUM_RUN_LENGTH = 16
 
 
 def count_pieces(total: int, piece_size: int) -> int:
@@ -154,7 +157,7 @@ class Block(NamedTuple):
     def iterate_to_sum(self, register_count: int) -> Iterator[Tile]:
         """Emits a loop over the tiles, in the order that suits a sum per sample."""
         if not self.layout.is_columns:
-            yield from tile_loops.iterate_by_line(self.matrix, register_count)
+            yield from tile_loops.iterate_by_line(self.matrix, register_count, _SUM_RUN_LENGTH)
             return
         for tile in tile_loops.iterate_by_lane(self.matrix, register_count, _SUM_BAND_HEIGHT):
             # On long lines the processor does not foresee this order, so prefetch the next band.

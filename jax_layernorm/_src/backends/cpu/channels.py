@@ -86,6 +86,8 @@ def write_gradients(
     max_offset_dbias = Variable(full(0, 1, dtype))
     # Terms with random signs sum to about this fraction of the sum of their magnitudes.
     random_fraction = 1 / sqrt(full(features_per_channel, 1, dtype))
+    offset_fraction = (random_fraction * _MIN_OFFSET_SIGNIFICANCE).rounded()
+    offset_fraction = where(offset_fraction < 0.5, offset_fraction, 0.5)  # for a short channel
     for index, lanes in arrays.iterate_elements(channel_count):
         sums, statistics = arrays.load_fields((sum_arrays, buffer.get_fields()), index, lanes)
         product = block_statistics.compute_sum_dxhat_xhat(sums, statistics, is_product_with_xhat)
@@ -96,7 +98,7 @@ def write_gradients(
         if dbias_array is not None:
             (dbias_array + index).store(dbias)
 
-        has_offset = abs(sums.dxhat) > sums.abs_dxhat * random_fraction * _MIN_OFFSET_SIGNIFICANCE
+        has_offset = abs(sums.dxhat) > sums.abs_dxhat * offset_fraction
         offset_dbias = where(has_offset, abs(dbias), 0)
         max_dscale.set(reduce_max(abs(dscale), max_dscale.get()))
         max_offset_dbias.set(reduce_max(offset_dbias, max_offset_dbias.get()))

@@ -160,8 +160,9 @@ def test_gradients_when_dy_is_prescaled(layout, dy_size, scale_size):
         ((1, 2, 2, 16_384), (2, 3), (1, 2, 2, 1), 3, {}),
         ((1, 16_384, 2, 2), (1, 3), (1, 1, 2, 2), 1, {"mask": True}),
         ((64, 1024), (1,), (1, 1), 1, {}),
+        ((1024, 4, 56), (2,), (1, 4, 1), 2, {}),
     ],
-    ids=["instance_first", "instance_last", "groups_first", "masked_groups_last", "scalar"],
+    ids=["instance_first", "instance_last", "groups_first", "masked_groups", "scalar", "short"],
 )
 def test_dscale_when_dy_has_an_offset(shape, axis, parameter_shape, pixel_axis, options):
     """The terms of dscale cancel, and a float32 sum of many equal values of x has a bias."""

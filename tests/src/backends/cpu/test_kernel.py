@@ -174,6 +174,7 @@ def test_splitting_samples_between_threads_keeps_the_bits(shape, axis, monkeypat
         ((2, 41, 131, 70), (2, 1, 131, 70), {}),
         ((131, 70), (131, 70), {}),
         ((131, 70), (70,), {"activation": jax.nn.silu}),
+        ((3, 20_001), (3, 20_001), {"activation": jax.nn.silu}),
         ((3, 70_001), (70_001,), {"activation": jax.nn.relu, "scale_offset": 1.0}),
     ],
 )
@@ -221,6 +222,18 @@ def test_a_masked_element_whose_y_overflows_changes_no_gradient(activation, axis
 
     for masked_value in (1e36, -1e36, np.finfo(np.float32).min, np.inf, np.nan):
         assert_trees_close(compute_gradients(masked_value), compute_gradients(0), 0)
+
+
+@pytest.mark.regression
+def test_dscale_per_feature_when_dy_has_an_offset():
+    """Each feature takes every value once, so the terms of its dscale cancel."""
+    rng = np.random.default_rng(0)
+    row = np.float32(np.r_[0.3 + rng.random(512), np.full(1536, 0.2)])
+    x = np.stack([np.roll(row, shift) for shift in range(len(row))])
+    dy = np.float32(1 + 0.1 * rng.standard_normal(x.shape))
+    scale = np.ones_like(row)
+    dscale = run_vjp(x, scale, scale, dy, implementation="llvm")[2]
+    assert_close(dscale, mlpack(x, scale, scale, dy)[2], 5e-5)
 
 
 def test_silu_over_the_whole_range():
