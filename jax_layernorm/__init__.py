@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from jax_layernorm._src.frontend import pickled_names
 from jax_layernorm.functional import (
     add_layer_norm,
     apply,
@@ -33,6 +34,8 @@ __all__ = [
     "nnx",
     "rms_norm",
 ]
+
+pickled_names.register_module_aliases()
 
 if TYPE_CHECKING:
     from jax_layernorm import linen, mlpack, nnx
