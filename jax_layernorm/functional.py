@@ -290,7 +290,7 @@ def moments(x: ArrayLike, axis: Axes = -1) -> tuple[jax.Array, jax.Array]:
 
     Args:
         x: Floats or integers, of any rank.
-        axis: The axis or axes of each sample.
+        axis: The axis or axes to reduce over.
 
     Returns:
         The mean, and the variance with the number of elements as its divisor. Both have x's shape

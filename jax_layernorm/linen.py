@@ -69,7 +69,7 @@ class _Norm(nn.Module):
         extras = ExtraOptions(self.implementation, self.scale_offset, self.activation)
         layer = cast(LinenNorm, self)
         if flax_support.needs_flax_fallback(layer, extras, x, residual):
-            return flax_support.call_unfused(super().__call__, x, mask, residual)
+            return flax_support.add_residual_and_call(super().__call__, x, mask, residual)
         return _apply_norm(layer, extras, super().__call__, x, mask=mask, residual=residual)
 
 

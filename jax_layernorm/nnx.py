@@ -129,11 +129,12 @@ class _Norm(nnx.Module):
         variables = [layer.scale] if isinstance(layer, nnx.RMSNorm) else [layer.scale, layer.bias]
         parameters = [None if variable is None else variable[...] for variable in variables]
         if flax_support.needs_flax_fallback(layer, extras, x, residual, *parameters):
-            return flax_support.call_unfused(super().__call__, x, mask, residual)  # type: ignore[misc]
+            call_flax = super().__call__  # type: ignore[misc]
+            return flax_support.add_residual_and_call(call_flax, x, mask, residual)
         if layer.promote_dtype is not dtypes.promote_dtype:
             # A custom function must be given x + residual, as it would be in a Flax model.
             promote_and_apply: partial[Any] = partial(_promote_and_apply, layer, extras, parameters)
-            return flax_support.call_unfused(promote_and_apply, x, mask, residual)
+            return flax_support.add_residual_and_call(promote_and_apply, x, mask, residual)
         # Flax's default promotion is skipped, because it would copy x, and make it overflow if
         # `dtype` is narrower. `flax_support.normalize` gives y the promoted dtype all the same.
         return _apply_norm(layer, extras, parameters, x, mask, residual)
@@ -252,7 +253,8 @@ _REPLACEMENTS: dict[type, type] = {
     nnx.GroupNorm: GroupNorm,
     nnx.InstanceNorm: InstanceNorm,
 }
-# `model` has a default so that `with accelerate():`, which is for linen, gets our error.
+# `with accelerate():` is how the linen function is used. `model` has a default so that this mistake
+# reaches the error in `_check_model`, instead of Python's error for a missing argument.
 _NO_MODEL: Any = None
 
 
@@ -370,7 +372,10 @@ def _get_axes(layer: NnxNorm, x: AnyArray) -> NormAxes:
 
 
 def _unflatten_parameter(value: jax.Array | None, shape: tuple[int, ...]) -> jax.Array | None:
-    """Reshapes a parameter, which NNX stores flat. One of the wrong size is refused later."""
+    """Reshapes a parameter, which NNX stores flat, to `shape`.
+
+    A parameter of the wrong size is returned unchanged, for `shapes.arrange_operands` to refuse.
+    """
     if value is None or value.shape == shape or value.size != math.prod(shape):
         return value
     return value.reshape(shape)

@@ -5,6 +5,9 @@ This package needs only NumPy, and imports no other part of jax_layernorm. Start
 its format: `_json`, `_xml` or `_binary`. The result is one layer (`_layer`) or a network
 (`_network`). To support another of mlpack's layer types, add a row to `_layer_types`.
 
+The parsers produce the tree in `_record`. `_weights` converts between our parameters and mlpack's
+flat vector, `_update` edits the weights of a network, and `_atomic` replaces a file.
+
 mlpack writes its files with the C++ library cereal, which calls such a file an archive.
 """
 

@@ -58,11 +58,13 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def _copy_permissions(source: Path, destination: Path) -> None:
     """Copies the mode, Linux's access control list and, where allowed, the group and the owner."""
-    shutil.copystat(source, destination)  # The list is one of the extended attributes.
+    # `copystat` copies the extended attributes, which include the access control list.
+    shutil.copystat(source, destination)
     if os.name != "posix":
         return
     status = source.stat()
-    # These are separate calls, because any member may assign a group but only root an owner.
+    # These are separate calls, because a member of a group may assign that group to a file, but
+    # only root may assign an owner.
     with suppress(OSError):
         os.chown(destination, -1, status.st_gid)
     with suppress(OSError):

@@ -137,7 +137,8 @@ class _Reader:
 
     def read_network(self) -> Network:
         """Reads from the list of layers to the end of the file."""
-        # The list is inside the network's own MultiLayer, whose base class precedes the list.
+        # The list is a field of the network's own MultiLayer. The class versions of MultiLayer and
+        # of its base class, Layer, precede the list, so they do not occur again.
         self.versioned_types |= {"MultiLayer", "Layer"}
         for name, form in LAYER_TYPES["MultiLayer"].fields[1:]:
             self.read_field(name, form)
@@ -169,21 +170,23 @@ class _Reader:
         if self.nesting > _MAX_NESTING:
             raise ValueError(f"the nesting is too deep: more than {_MAX_NESTING} layers")
         kind = parse_kind(self.type_names[type_id])
-        _, _, arguments = self.type_names[type_id].partition(",")
-        self.layers.append((kind, Record(self.read_record(kind, arguments))))
+        _, _, template_arguments = self.type_names[type_id].partition(",")
+        self.layers.append((kind, Record(self.read_record(kind, template_arguments))))
         self.nesting -= 1
 
-    def read_record(self, kind: str, arguments: str = "") -> Object:
+    def read_record(self, kind: str, template_arguments: str = "") -> Object:
         """Reads the fields of one `kind` of layer.
 
-        `arguments` holds the C++ type's template arguments after the first. They name any
+        `template_arguments` holds the C++ type's template arguments after the first. They name any
         regulariser, and each distinct type has its own class version.
         """
-        self.read_version(kind + arguments)
+        self.read_version(kind + template_arguments)
         fields = LAYER_TYPES.get(kind, UNKNOWN_TYPE).fields
-        return tuple((name, self.read_field(name, form, arguments)) for name, form in fields)
+        return tuple(
+            (name, self.read_field(name, form, template_arguments)) for name, form in fields
+        )
 
-    def read_field(self, name: str, form: str, arguments: str = "") -> Value:
+    def read_field(self, name: str, form: str, template_arguments: str = "") -> Value:
         """Reads one field, and returns it as the text formats would.
 
         Only what a weight count can depend on is kept: a list is cut to its first item, and the
@@ -209,7 +212,7 @@ class _Reader:
                 entry_form = "size" if form == "umat" else "element"
                 self.skip_entries(name, rows * columns * slices, entry_form)
             case "regularizer":
-                self.skip_regularizer(arguments)
+                self.skip_regularizer(template_arguments)
             case "pointer" | "pointers":
                 for _ in range(self.read_integer("vecSize") if form == "pointers" else 1):
                     self.read_pointer()
@@ -217,9 +220,9 @@ class _Reader:
                 return self.read_record(form)
         return ""
 
-    def skip_regularizer(self, arguments: str) -> None:
-        """Skips the regulariser that a layer's template `arguments` name, or the default one."""
-        match = re.search(r"\b(?:L([12])?|(Orthogonal))Regularizer(?:<(\d)>)?", arguments)
+    def skip_regularizer(self, template_arguments: str) -> None:
+        """Skips the regulariser that a layer's `template_arguments` name, or the default one."""
+        match = re.search(r"\b(?:L([12])?|(Orthogonal))Regularizer(?:<(\d)>)?", template_arguments)
         if match is None:
             self.read_version("Regularizer")
             return

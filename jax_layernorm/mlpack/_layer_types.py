@@ -163,8 +163,9 @@ LAYER_TYPES = {
     ),
     **dict.fromkeys(_WITHOUT_FIELDS.split(), LayerType()),
 }
-# An unknown kind is assumed to have no fields and no weights, as a program's own activation does.
-# If it has any, the file's length or its weight count does not match, and the file is refused.
+# An unknown kind is assumed to have no fields and no weights, like an activation that a user's C++
+# program defines. If it has any, the file's length or its weight count does not match, and the file
+# is refused.
 UNKNOWN_TYPE = LayerType()
 
 

@@ -4,5 +4,5 @@
 reshapes operands for them. Start reading at `interface.py`, which says what a back end must do,
 and then `dispatch.py`, which selects one for each call.
 
-This folder imports only `llvm/` and `core/`.
+This directory imports only `llvm/` and `core/`.
 """

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import jax
 from jax import Array
-from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
-from jax_layernorm._src.core.operands import Inputs, NormConfig, Outputs, Standardized
+from jax_layernorm._src.core.operands import Inputs, NormConfig, Outputs, Standardized, get_aval
 
 
 class GpuSpec(NamedTuple):
@@ -34,7 +33,7 @@ class Target(NamedTuple):
 
 
 def splits_features(config: NormConfig, sharding: NamedSharding) -> bool:
-    """Whether an Explicit axis of several devices splits a normalised axis."""
+    """Returns whether `sharding` splits a normalised axis over more than one device."""
     names = jax.tree.leaves([sharding.spec[axis] for axis in config.axes])
     return any(sharding.mesh.shape[name] > 1 for name in names)
 
@@ -49,7 +48,7 @@ class Backend(abc.ABC):
 
     The methods are traced while a program is lowered. Each may raise UnsupportedError, and the next
     back end is then tried. If the user named no back end (`config.implementations` is None), a
-    kernel also raises it for calls on which XLA is faster. Only XLA is given empty arrays.
+    kernel also raises it for calls on which XLA is faster. A kernel never gets an empty array.
     """
 
     target: Target
@@ -77,15 +76,11 @@ class Backend(abc.ABC):
         """Returns the derivative of xhat along one to three `directions` of x."""
         raise UnsupportedError("it has no kernel for tangents or higher derivatives")
 
-    def check_supported(self, inputs: Inputs[Array]) -> None:
-        """Raises UnsupportedError if the call is not supported. `inputs` may be abstract values."""
-        return None
-
 
 class KernelBackend(Backend):
     """A back end whose code is opaque to XLA, so that XLA can neither partition nor fuse it."""
 
     def check_supported(self, inputs: Inputs[Array]) -> None:
-        aval = inputs.x if isinstance(inputs.x, ShapedArray) else jax.typeof(inputs.x)
-        if self.config.mesh_axes or splits_features(self.config, aval.sharding):
+        """Raises UnsupportedError if the call is not supported. `inputs` may be abstract values."""
+        if self.config.mesh_axes or splits_features(self.config, get_aval(inputs.x).sharding):
             raise UnsupportedError("it needs whole samples on each device")

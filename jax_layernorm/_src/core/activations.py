@@ -2,6 +2,9 @@
 
 An activation is *fused* if the back ends compute it as part of the layer, as they do ReLU and SiLU.
 Any other function is *unfused*, and is called on the layer's result.
+
+`ACTIVATIONS` lists the fused functions. Their formulas are `equations.apply_activation` and
+`equations.differentiate_activation`, which every back end calls.
 """
 
 import dataclasses
@@ -14,11 +17,11 @@ from jax import lax
 
 from jax_layernorm._src.core import equations
 
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+Activation = Callable[[jax.Array], jax.Array]
+ACTIVATIONS: dict[str, Activation] = {
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
 }
-Activation = Callable[[jax.Array], jax.Array]
 _JAX_OPERATIONS = equations.Operations(jnp.where, jnp.full_like, lax.logistic)
 
 

@@ -1,10 +1,14 @@
 """mlpack's Forward, Backward and Gradient for one element.
 
-This is plain arithmetic, so jax.numpy, Pallas and the CPU kernel all trace the same lines. Each
-back end supplies the means that the formulas need. docs/equations.md derives them.
+Those are the three methods of mlpack's C++ layer. Forward computes y, Backward the gradient of x,
+and Gradient the gradients of the parameters. docs/equations.md derives their formulas.
+
+The functions here are plain arithmetic, so jax.numpy, Pallas and the CPU kernel all trace the same
+lines. Each back end supplies the means that the formulas need.
 
 The whole package uses this notation. A *sample* is the set of n elements that are normalised
-together, and a mean is taken over one sample.
+together, and those elements are its *features*. A mean is taken over one sample. To *centre* a
+sample is to subtract its mean, which LayerNorm does and RMSNorm does not.
 
     rstd    1 / sqrt(variance + epsilon), the reciprocal standard deviation
     xhat    (x - mean) * rstd, the standardised input
@@ -50,8 +54,9 @@ def compute_input_gradient(
 ) -> Value:
     """Returns dx. This is mlpack's Backward.
 
-    mlpack sums three terms, which the comments below give in its notation. Here they share one
-    factor of rstd. Its other powers are folded into xhat, because rstd**3 underflows in float32.
+    mlpack sums three terms. The comments below give them in its notation, where mu is the mean,
+    and dmu and dvar are the gradients of the mean and the variance. Here the terms share one factor
+    of rstd. The other powers of rstd are folded into xhat, because rstd**3 can underflow float32.
 
     Args:
         dxhat: gamma * dy.
@@ -60,9 +65,9 @@ def compute_input_gradient(
         mean_dxhat: The sample's mean of dxhat, or 0 if the layer does not centre its samples.
         mean_dxhat_xhat: The sample's mean of dxhat * xhat.
     """
-    direct = dxhat  # dxhat rstd
+    direct = dxhat  # dxhat * rstd
     through_mean = mean_dxhat  # dmu / n
-    through_variance = xhat * mean_dxhat_xhat  # dvar 2 (x - mu) / n
+    through_variance = xhat * mean_dxhat_xhat  # dvar * 2 * (x - mu) / n
     return (direct - through_mean - through_variance) * rstd
 
 
@@ -101,7 +106,7 @@ def compute_products(xhat: Value, directions: list[Value]) -> list[Value]:
 def compute_derivative(
     center: bool, xhat: Value, directions: list[Value], means: list[Value]
 ) -> Value:
-    """Returns the first, second or third derivative of xhat, along as many directions.
+    """Returns the first, second or third derivative of xhat, one order for each direction.
 
     In the code, u, v and w are the directions. a, b and c are the means of their products with
     xhat, and uv, uw and vw are the means of their products with each other.
@@ -138,8 +143,9 @@ def compute_derivative(
 def apply_activation(name: str, y: Value, operations: Operations) -> Value:
     """Applies the activation `name`, which is "relu" or "silu", to `y`."""
     if name == "relu":
-        # This is a select, because a product with 0 would turn an infinity into NaN.
+        # ReLU uses `where`, because multiplying by `y > 0` would turn -inf into NaN.
         return operations.where(y <= 0, operations.full_like(y, 0), y)
+    assert name == "silu", f"apply_activation has no formula for name={name!r}"
     return y * operations.sigmoid(y)
 
 
@@ -147,5 +153,6 @@ def differentiate_activation(name: str, y: Value, dy: Value, operations: Operati
     """Multiplies the tangent or cotangent `dy` by the derivative of activation `name` at `y`."""
     if name == "relu":
         return operations.where(y > 0, dy, operations.full_like(dy, 0))
+    assert name == "silu", f"differentiate_activation has no formula for name={name!r}"
     sigmoid = operations.sigmoid(y)
     return dy * (sigmoid + y * sigmoid * (1 - sigmoid))

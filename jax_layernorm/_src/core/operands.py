@@ -2,7 +2,11 @@
 
 An *operand* is an array, or its abstract value, or None if the call does not have it. Every operand
 has the rank of x, with size 1 along the axes that it is broadcast over. The *full shape* of a call
-is the shape that all of its operands broadcast to, and is the shape of y.
+is the shape that all of its operands broadcast to, and is the shape of y. The *compute dtype* is
+the dtype of all arithmetic, float32 or float64. The epsilon operand always has that dtype.
+
+The *mask* is True for the elements that the statistics use, which are called *kept*. The others are
+called *masked*. They are still normalised, with the statistics of the kept elements.
 
 A *record* is a named tuple of operands. Each field is annotated with an `OperandKind`, from which
 batching, sharding and the custom_vjp derive how to treat it.
@@ -109,7 +113,8 @@ class NormConfig:
         has_moderate_epsilon: Whether epsilon is known to lie between MIN_MODERATE_EPSILON and
             MAX_MODERATE_EPSILON.
         mesh_axes: For a call on one device's shard, the mesh axes that split each sample.
-        training: Whether derivatives are being taken. Back ends use it only to choose for speed.
+        training: Whether the call is being differentiated. A back end may read it to select the
+            faster of two equally accurate methods.
     """
 
     axes: tuple[int, ...]
@@ -131,6 +136,11 @@ def get_compute_dtype(*dtypes: DTypeLike) -> np.dtype:
 def get_residual_out_dtype(x: Shaped, residual: Shaped | None) -> np.dtype:
     """Returns the dtype of x + residual, or that of x if there is no residual."""
     return np.dtype(x.dtype if residual is None else jnp.promote_types(x.dtype, residual.dtype))
+
+
+def get_aval(value: jax.Array | ShapedArray) -> ShapedArray:
+    """Returns the abstract value of an array. An abstract value is returned as it is."""
+    return value if isinstance(value, ShapedArray) else jax.typeof(value)
 
 
 def get_full_shape(*operands: Shaped | None) -> tuple[int, ...]:

@@ -29,7 +29,7 @@ class SampleStatistics(NamedTuple):
 
     shift: Array
     prescale: Array
-    mean: Array  # of the deviation
+    mean: Array  # The mean of the deviation.
     prescaled_rstd: Array  # 1 / sqrt(variance of the deviation + epsilon * prescale**2)
     has_elements: Array  # False if the mask excludes the whole sample
 
@@ -61,8 +61,9 @@ def compute_sample_statistics(config: NormConfig, inputs: Inputs[Array]) -> Samp
     )
     prescale = 1 / statistics.clip_magnitude(magnitude)
     if config.center:
-        # This adds zero to the shift, and adds the mean of x's tangent to the shift's tangent.
-        # `x - shift` then removes the common offset of a tangent too.
+        # `x - constant_x` is zero, but has x's tangent. So the shift keeps its value, and its
+        # tangent becomes the mean of x's tangent. `x - shift` then removes the common offset of
+        # that tangent too.
         shift += compute_mean(x - constant_x)
 
     deviation = _select(mask, x - shift, 0) * prescale
@@ -93,7 +94,8 @@ def apply_layer(
     residual_out = None if inputs.residual is None else inputs.x + inputs.residual
     x = inputs.x if residual_out is None else residual_out
     x = statistics.upcast_rounded(x, inputs.epsilon.dtype)
-    shift, prescale, mean, rstd, has_elements = statistics_function(config, inputs._replace(x=x))
+    sample_statistics = statistics_function(config, inputs._replace(x=x))
+    shift, prescale, mean, prescaled_rstd, has_elements = sample_statistics
 
     gamma = 1.0
     if inputs.scale is not None:
@@ -103,16 +105,17 @@ def apply_layer(
     def compute_preactivation(is_used: Array | None) -> Array:
         """Returns `gamma * xhat + beta`, with a deviation of zero where `is_used` is False."""
         deviation = _select(is_used, x - shift, 0) * prescale
-        xhat = equations.standardize(deviation, mean, rstd)
+        xhat = equations.standardize(deviation, mean, prescaled_rstd)
         y: Array = equations.compute_output(xhat, gamma, beta)
         return y
 
     if inputs.mask is None:
         y = compute_preactivation(None)
     else:
-        # Masked elements are normalised too. One whose y is huge or NaN must be a constant, or
-        # even a zero cotangent would make the gradients NaN, as 0 * inf. The limit keeps
-        # 3 * y**2 finite, which the derivative of a GELU after the layer needs.
+        # Masked elements are normalised too, and may hold any value. If the y of such an element
+        # is huge or NaN, JAX must treat that y as a constant. Otherwise even a zero cotangent would
+        # give 0 * inf, and make the gradients NaN. `limit` keeps 3 * y**2 finite, because the
+        # derivative of a GELU after the layer computes that value.
         constant_y = lax.stop_gradient(compute_preactivation(has_elements))
         limit = math.sqrt(float(jnp.finfo(config.dtype).max)) / 2
         is_differentiable = inputs.mask | (jnp.abs(constant_y) <= limit)

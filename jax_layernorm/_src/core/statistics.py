@@ -89,8 +89,8 @@ def compute_statistics(samples: Samples, x: Array, epsilon: Array, center: bool)
     mean = samples.mean(deviation) if center else jnp.zeros_like(shift)
     centered = deviation - samples.broadcast(mean)
     variance = samples.mean(centered * centered)
-    rstd = lax.rsqrt(variance + epsilon * prescale * prescale)
-    return ExactStatistics(shift, prescale, mean, variance, rstd)
+    prescaled_rstd = lax.rsqrt(variance + epsilon * prescale * prescale)
+    return ExactStatistics(shift, prescale, mean, variance, prescaled_rstd)
 
 
 def find_shift_and_magnitude(
@@ -143,5 +143,5 @@ def upcast_rounded(value: Array, dtype: np.dtype) -> Array:
     if value.dtype == jnp.bfloat16:
         rounded: Array = lax.reduce_precision(value.astype(dtype), exponent_bits=8, mantissa_bits=7)
         return rounded
-    # This select changes no number, but neither XLA nor LLVM simplifies across it.
+    # This `where` changes only the sign of a NaN. Neither XLA nor LLVM simplifies across it.
     return jnp.where(jnp.isnan(value), -value, value).astype(dtype)

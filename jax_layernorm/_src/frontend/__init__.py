@@ -1,12 +1,18 @@
 """Turns a user's arguments into the operands of the layer.
 
-The public functions and the Flax modules all call `entry.call_layer`, so start reading there. It
-validates the arguments (`validation`, `shapes`), chooses the dtypes, and binds the forward
-primitive. `groups` and `integers` reduce group norms and integer inputs to that ordinary call.
-`flax_support` holds what the linen and NNX modules share, `contexts` the state of
-`default_implementation` and `linen.accelerate`, and `moments` the function of that name.
-`pickled_names` lets stored pickles of the modules load.
+Every public function and Flax module that normalises calls `entry.call_layer`, so start there.
 
-This folder may import `primitives`, `backends` and `core`. It does not import Flax at run time,
+    entry.py          chooses the dtypes, and binds the forward primitive
+    options.py        the static arguments of a call
+    validation.py     checks and converts each argument on its own
+    shapes.py         checks the axes, the parameters and the mask against x's shape
+    groups.py         reduces a group norm to an ordinary call
+    integers.py       converts integer inputs to floats
+    flax_support.py   what the linen and NNX modules share
+    contexts.py       the state of `default_implementation` and `linen.accelerate`
+    moments.py        the public function `moments`
+    pickled_names.py  lets stored pickles of the modules load
+
+This directory imports `primitives`, `backends` and `core`. It does not import Flax at run time,
 because Flax is slow to import and the functions do not need it.
 """

@@ -67,13 +67,16 @@ def call_layer(
         inputs, integer_sum = integers.convert_wrapping_inputs(options, inputs)
 
     activation = activations.canonicalize(activation)
-    fused_name = activation.name if isinstance(activation, activations.FusedActivation) else None
-    outputs: Outputs[Array] = _layer_norm(options, static_epsilon, fused_name, inputs)
+    activation_name = None
+    if isinstance(activation, activations.FusedActivation):
+        activation_name = activation.name
+    outputs: Outputs[Array] = _layer_norm(options, static_epsilon, activation_name, inputs)
 
     if integer_sum is not None:
         outputs = outputs._replace(residual_out=integer_sum)
-    if activation is not None and fused_name is None:
-        # It is applied outside jit, since it may be a new lambda in each call or hold tracers.
+    if activation is not None and activation_name is None:
+        # An unfused activation cannot be a static argument of jit, because it may be a new lambda
+        # in each call, or close over tracers.
         outputs = outputs._replace(y=activations.apply_unfused(activation, outputs.y))
     return outputs
 
@@ -82,6 +85,7 @@ def _split_epsilon(value: object) -> tuple[float | None, Array | float | None]:
     """Validates epsilon, and decides whether it is a constant of the program or an operand.
 
     A Python number is a constant. An array is an operand, so that a new value compiles nothing.
+    The exception is an array whose value float32 cannot represent, which is a constant too.
 
     Returns:
         `(constant, None)` or `(None, operand)`.
@@ -95,8 +99,8 @@ def _split_epsilon(value: object) -> tuple[float | None, Array | float | None]:
         # This value is valid only in float64. The compute dtype is chosen during tracing, where
         # the value of an operand cannot be checked.
         return float(epsilon), None
-    # Passing the array avoids a transfer to the device in each call. A committed array is not
-    # passed, because jit refuses it if x is on other devices.
+    # Passing the caller's own array avoids a transfer to the device in each call. An array that is
+    # committed to a device is passed as a float, because jit refuses it if x is on other devices.
     if isinstance(value, Array) and not value.committed:
         return None, value
     return None, float(epsilon)
@@ -106,21 +110,21 @@ def _split_epsilon(value: object) -> tuple[float | None, Array | float | None]:
 def _layer_norm(
     options: CallOptions,
     static_epsilon: float | None,
-    activation: str | None,
+    activation_name: str | None,
     inputs: Inputs[Array],
 ) -> Outputs[Array]:
     """The jitted part of a call. Its name appears in jaxprs and profiles."""
     if options.implementations is None:
         options = options._replace(implementations=contexts.default_implementations.value)
     if any(map(_is_reduced_or_unreduced, jax.tree.leaves(inputs))):
-        return _apply_to_reduced_inputs(options, static_epsilon, activation, inputs)
-    return _apply_layer(options, static_epsilon, activation, inputs)
+        return _apply_to_reduced_inputs(options, static_epsilon, activation_name, inputs)
+    return _apply_layer(options, static_epsilon, activation_name, inputs)
 
 
 def _apply_layer(
     options: CallOptions,
     static_epsilon: float | None,
-    activation: str | None,
+    activation_name: str | None,
     inputs: Inputs[Array],
     bind_forward: Callable[[NormConfig, Inputs[Array]], Outputs[Array]] = definitions.forward,
 ) -> Outputs[Array]:
@@ -129,14 +133,15 @@ def _apply_layer(
     Args:
         options: The static options of the call.
         static_epsilon: The value of epsilon, or None if it is `inputs.epsilon`.
-        activation: The name of a fused activation, or None.
+        activation_name: The name of a fused activation, or None.
         inputs: The user's arrays.
-        bind_forward: Binds the forward primitive.
+        bind_forward: Binds the forward primitive. Only `_apply_to_reduced_inputs` replaces the
+            default.
 
     Returns:
         y, and `x + residual` if there is a residual.
     """
-    # Validate.
+    # Validate the arrays, and give them all the same rank.
     axes, operands = shapes.arrange_operands(options, inputs)
     unfused_sum = None
     if operands.residual is not None and not _can_fuse_residual(options, operands):
@@ -147,24 +152,24 @@ def _apply_layer(
     output_dtype, compute_dtype = _choose_dtypes(options, operands)
     if options.center and integers.is_wide_integer(operands.x):
         x = integers.subtract_maximum(
-            operands.x, axes, compute_dtype, operands.mask, options.devices
+            operands.x, axes, compute_dtype, operands.mask, options.collective_axes
         )
         operands = operands._replace(x=x)
     operands = _cast_operands(operands, static_epsilon, compute_dtype)
 
-    # Bind.
+    # Bind the forward primitive, or take one of the routes that trace jax.numpy directly.
     config = NormConfig(
         axes=axes,
         center=options.center,
         dtype=_get_backend_dtype(output_dtype, compute_dtype),
         scale_offset=options.scale_offset,
-        activation=activation,
+        activation=activation_name,
         implementations=options.implementations,
         has_moderate_epsilon=_is_moderate(static_epsilon),
     )
     operands = alignment.align_operands(operands)
-    if options.devices is not None:
-        outputs = _apply_across_devices(config, options.devices, operands)
+    if options.collective_axes is not None:
+        outputs = _apply_across_devices(config, options.collective_axes, operands)
     elif options.implementations == REFERENCE:
         outputs = reference.apply_layer(config, operands)
     else:
@@ -185,7 +190,7 @@ def _can_fuse_residual(options: CallOptions, inputs: Inputs[Array]) -> bool:
     residual = jax.typeof(inputs.residual)
     varying = [jax.typeof(value).manual_axis_type.varying for value in jax.tree.leaves(inputs)]
     return (
-        options.devices is None
+        options.collective_axes is None
         and all(term.dtype in _BACKEND_DTYPES and not term.weak_type for term in (x, residual))
         and x.sharding.spec == residual.sharding.spec
         and all(axes <= x.manual_axis_type.varying for axes in varying)
@@ -193,6 +198,7 @@ def _can_fuse_residual(options: CallOptions, inputs: Inputs[Array]) -> bool:
 
 
 def _add_residual(options: CallOptions, x: Array, residual: Array) -> Array:
+    """Returns `x + residual`, for a call in which the back end cannot compute that sum."""
     total = x + residual
     if total.dtype.itemsize > 1 or not jnp.issubdtype(total.dtype, jnp.floating):
         return total
@@ -240,17 +246,17 @@ def _is_moderate(epsilon: float | None) -> bool:
 
 
 def _apply_across_devices(
-    config: NormConfig, devices: across_devices.Devices, inputs: Inputs[Array]
+    config: NormConfig, collective_axes: across_devices.CollectiveAxes, inputs: Inputs[Array]
 ) -> Outputs[Array]:
     """Computes the layer on samples that are split along a Flax module's `axis_name`."""
     if config.implementations != REFERENCE:
-        if mesh_axes := devices.get_mesh_axes(inputs.x):
+        if mesh_axes := collective_axes.get_mesh_axes(inputs.x):
             return definitions.forward(dataclasses.replace(config, mesh_axes=mesh_axes), inputs)
         reason = "samples are split across devices"
         if config.implementations is not None and "xla" not in config.implementations:
             raise dispatch.create_unsupported_error(dict.fromkeys(config.implementations, reason))
         dispatch.logger.info("%s%s on xla: %s", inputs.x.dtype, list(inputs.x.shape), reason)
-    return Outputs(y=across_devices.normalize(config, devices, inputs))
+    return Outputs(y=across_devices.normalize(config, collective_axes, inputs))
 
 
 def _is_reduced_or_unreduced(value: Array) -> bool:
@@ -262,17 +268,19 @@ def _is_reduced_or_unreduced(value: Array) -> bool:
 def _apply_to_reduced_inputs(
     options: CallOptions,
     static_epsilon: float | None,
-    activation: str | None,
+    activation_name: str | None,
     inputs: Inputs[Array],
 ) -> Outputs[Array]:
-    """Wraps `_apply_layer` for operands whose type is `reduced` over a mesh axis."""
+    """Wraps `_apply_layer` for operands whose type is `reduced`. See reduced_axes.py."""
     operands: Inputs[Array] = Inputs._make(
         map(reduced_axes.strip_reduced_axes, Inputs._fields, inputs)
     )
-    if options.devices is not None or options.implementations == REFERENCE:
+    if options.collective_axes is not None or options.implementations == REFERENCE:
         # These calls do not reach `call_forward`, so their parameters cannot stay reduced.
         operands = reduced_axes.restrict_reduced_axes(operands, frozenset())
-    outputs = _apply_layer(options, static_epsilon, activation, operands, reduced_axes.call_forward)
+    outputs = _apply_layer(
+        options, static_epsilon, activation_name, operands, reduced_axes.call_forward
+    )
     terms = jax.tree.leaves((inputs.x, inputs.residual))
     return map_operands(
         lambda _, result: reduced_axes.restore_reduced_axes(result, *terms), outputs

@@ -14,7 +14,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_layernorm._src.backends.dispatch import logger
-from jax_layernorm._src.backends.xla.across_devices import Devices
+from jax_layernorm._src.backends.xla.across_devices import CollectiveAxes
 from jax_layernorm._src.core import activations
 from jax_layernorm._src.core.operands import Inputs, Outputs
 from jax_layernorm._src.frontend import shapes, validation
@@ -108,7 +108,7 @@ def canonicalize_axes(name: str, value: Axes, x: AnyArray) -> tuple[int, ...]:
 def initialize_identity_scale(
     key: jax.Array, shape: Sequence[int], dtype: DTypeLike | None = jnp.float32, **options: Any
 ) -> jax.Array:
-    """The default `scale_init`. It returns ones, and `resolve_scale_init` recognises it."""
+    """Returns ones. This is the default `scale_init`, which `resolve_scale_init` recognises."""
     return jax.nn.initializers.ones(key, shape, dtype, **options)
 
 
@@ -164,7 +164,7 @@ def normalize(
         scale_offset=extras.scale_offset,
         feature_axes=axes.feature_axes,
         group_count=axes.group_count,
-        devices=_get_devices(layer),
+        collective_axes=_get_collective_axes(layer),
     )
     inputs = inputs._replace(epsilon=layer.epsilon)
     if _has_complex_operand(inputs.scale, inputs.bias) and _has_only_flax_options(extras):
@@ -174,7 +174,7 @@ def normalize(
     return outputs.y if outputs.residual_out is None else (outputs.y, outputs.residual_out)
 
 
-def call_unfused(
+def add_residual_and_call(
     norm: Callable[..., jax.Array], x: ArrayLike, mask: ArrayLike | None, residual: ArrayLike | None
 ) -> ModuleResult:
     """Adds any `residual` to `x`, and then calls `norm(x, mask=mask)`, which takes no residual."""
@@ -186,7 +186,10 @@ def call_unfused(
 
 
 def _get_output_dtype(layer: FlaxNorm, inputs: Inputs[Any]) -> DTypeLike | None:
-    """Promotes x with the parameters, as Flax does. If all are integers, returns None."""
+    """Returns `layer.dtype` if it is set, and otherwise promotes the operands' dtypes as Flax does.
+
+    If the promoted dtype is an integer or a boolean, the result is None, which selects float32.
+    """
     if layer.dtype is not None:
         dtype: DTypeLike = layer.dtype
         return dtype
@@ -199,13 +202,13 @@ def _get_output_dtype(layer: FlaxNorm, inputs: Inputs[Any]) -> DTypeLike | None:
     return dtype if jnp.issubdtype(dtype, jnp.inexact) else None
 
 
-def _get_devices(layer: FlaxNorm) -> Devices | None:
+def _get_collective_axes(layer: FlaxNorm) -> CollectiveAxes | None:
     """Returns the module's `axis_name` and `axis_index_groups` in a hashable form."""
     if layer.axis_name is None:
         return None
     names = tuple(layer.axis_name) if isinstance(layer.axis_name, list) else layer.axis_name
     groups = layer.axis_index_groups
-    return Devices(names, None if groups is None else tuple(map(tuple, groups)))
+    return CollectiveAxes(names, None if groups is None else tuple(map(tuple, groups)))
 
 
 def _apply_complex_parameters(

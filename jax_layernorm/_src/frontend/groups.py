@@ -19,7 +19,7 @@ from jax_layernorm._src.frontend.validation import AnyArray
 def check_channels(inputs: Inputs[AnyArray], num_groups: int, channel_axis: int) -> None:
     """Checks the arguments of `group_norm` against the number of channels in `inputs.x`."""
     if inputs.x is None:
-        validation.check_real("x", inputs.x)
+        validation.check_real("x", inputs.x)  # This raises the usual TypeError for x=None.
     shape = inputs.x.shape
     if not 0 < abs(channel_axis) < len(shape):
         raise ValueError(
@@ -68,7 +68,7 @@ def split_channels(
 
 
 def _split_axis(value: Array, axis: int, sizes: tuple[int, int]) -> Array:
-    """Reshapes `axis` of `value` into two axes of `sizes`, with any Explicit sharding."""
+    """Reshapes `axis` of `value` into two axes of `sizes`, and keeps any Explicit sharding."""
     shape = (*value.shape[:axis], *sizes, *value.shape[axis + 1 :])
     sharding = jax.typeof(value).sharding
     partitions = list(sharding.spec.partitions)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_layernorm._src.backends.xla.across_devices import Devices
+from jax_layernorm._src.backends.xla.across_devices import CollectiveAxes
 from jax_layernorm._src.core.operands import Inputs
 from jax_layernorm._src.frontend import shapes, validation
 from jax_layernorm._src.frontend.options import CallOptions
@@ -46,21 +46,21 @@ def subtract_maximum(
     axes: tuple[int, ...],
     dtype: np.dtype,
     mask: Array | None = None,
-    devices: Devices | None = None,
+    collective_axes: CollectiveAxes | None = None,
 ) -> Array:
     """Subtracts each sample's maximum from integers, and rounds only the differences.
 
     Args:
         x: Integers.
-        axes: The axes of a sample.
+        axes: The normalised axes.
         dtype: The floating dtype of the result.
         mask: Selects the elements that the maximum is taken over. None selects all.
-        devices: The mapped axes that split each sample, if any.
+        collective_axes: The mapped axes that split each sample, if any.
 
     Returns:
         `x - max(x)`, as `dtype`.
     """
-    return _subtract_maximum_from_digits([x], axes, dtype, mask, devices)
+    return _subtract_maximum_from_digits([x], axes, dtype, mask, collective_axes)
 
 
 def convert_wrapping_inputs(
@@ -73,8 +73,9 @@ def convert_wrapping_inputs(
         inputs: The user's arrays.
 
     Returns:
-        Operands that give the same y as the exact integers, and None. If `x + residual` would
-        wrap, the operands have no residual, and the second result is that sum as float32.
+        A pair. The first item holds operands that give the same y as the exact integers. The
+        second item is `x + residual` as float32 if that sum would wrap, and otherwise None. If it
+        is not None, the operands have no residual, because their x already includes it.
     """
     digits = _split_if_wrapping(validation.check_terms(inputs))
     converted: Inputs[AnyArray] = Inputs._make(map(_convert_if_wrapping, inputs))
@@ -109,7 +110,7 @@ def _split_if_wrapping(terms: Sequence[AnyArray]) -> list[AnyArray] | None:
     concrete = [np.asarray(term) for term in terms if not isinstance(term, jax.core.Tracer)]
     if all(_is_in_range(term, dtype) for term in concrete) and _is_in_range(sum(concrete), dtype):
         return None
-    # The digits are added without carries, for which int32 has room.
+    # The terms are added digit by digit. No carry is needed, because each sum fits in int32.
     columns = zip(*map(_split_digits, terms), strict=True)
     return [sum(column[1:], column[0]) for column in columns]
 
@@ -138,7 +139,7 @@ def _convert_digits(
         axes, operands = shapes.arrange_operands(options, Inputs(x=digit, mask=mask))
         arranged_digits.append(operands.x)
     shifted = _subtract_maximum_from_digits(
-        arranged_digits, axes, _FLOAT32, operands.mask, options.devices
+        arranged_digits, axes, _FLOAT32, operands.mask, options.collective_axes
     )
     return _join_digits(digits, _FLOAT32), shapes.restore_shape(shifted, digits[0])
 
@@ -148,7 +149,7 @@ def _subtract_maximum_from_digits(
     axes: tuple[int, ...],
     dtype: np.dtype,
     mask: Array | None,
-    devices: Devices | None,
+    collective_axes: CollectiveAxes | None,
 ) -> Array:
     """Computes `subtract_maximum` one digit at a time, starting with the most significant."""
     differences = []
@@ -156,8 +157,8 @@ def _subtract_maximum_from_digits(
         minimum = digit.dtype.type(jnp.iinfo(digit.dtype).min)
         candidates = digit if mask is None else jnp.where(mask, digit, minimum)
         maximum = jnp.max(candidates, axes, keepdims=True)  # jax2onnx refuses `where` here.
-        if devices is not None:
-            maximum = jax.lax.pmax(maximum, **devices._asdict())
+        if collective_axes is not None:
+            maximum = jax.lax.pmax(maximum, **collective_axes._asdict())
         # The signed subtraction may overflow, but its bits are right as an unsigned integer.
         unsigned_dtype = jnp.dtype(f"uint{8 * digit.dtype.itemsize}")
         distance = jnp.maximum(digit, maximum) - jnp.minimum(digit, maximum)

@@ -20,6 +20,8 @@ def compute_moments(x: AnyArray, axes: tuple[int, ...]) -> tuple[Array, Array]:
     if converted is None:
         mean, variance = _moments(x, axes)
     else:
+        # The mean needs the integers themselves. The variance needs only their differences, which
+        # `shifted_values` holds with less rounding.
         values, shifted_values = converted
         mean, _ = _moments(values, axes)
         _, variance = _moments(shifted_values, axes)
@@ -59,7 +61,8 @@ def _compute_float_moments(
     shift, magnitude = statistics.find_shift_and_magnitude(
         minimum, maximum, jnp.ones((), x.dtype), center=True
     )
-    # A power of two scales without rounding, but computing it takes a bitcast.
+    # A power of two scales without rounding, but computing one takes a bitcast, and
+    # `implementation="reference"` promises a jaxpr without bitcasts.
     prescale = 1 / magnitude if is_reference else statistics.compute_prescale(magnitude)
 
     deviation = (x - shift) * prescale

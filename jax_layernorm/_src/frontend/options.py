@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jax.typing import DTypeLike
 
-from jax_layernorm._src.backends.xla.across_devices import Devices
+from jax_layernorm._src.backends.xla.across_devices import CollectiveAxes
 
 
 class CallOptions(NamedTuple):
@@ -26,7 +26,7 @@ class CallOptions(NamedTuple):
             None, a parameter lies along `axes`, or else broadcasts to x.
         group_count: For a group norm, the number of groups that its one feature axis is split
             into. That axis must also be in `axes`.
-        devices: The mapped axes that split each sample, from a Flax module's `axis_name`.
+        collective_axes: The mapped axes that split each sample, from a Flax module's `axis_name`.
     """
 
     axes: tuple[int, ...]
@@ -36,4 +36,4 @@ class CallOptions(NamedTuple):
     scale_offset: float = 0.0
     feature_axes: tuple[int, ...] | None = None
     group_count: int | None = None
-    devices: Devices | None = None
+    collective_axes: CollectiveAxes | None = None

@@ -23,13 +23,14 @@ def arrange_operands(
 
     Returns:
         The sorted, non-negative axes to normalise, and operands that all have the same rank. That
-        rank is higher than x's for a group norm, so pass each result to `restore_shape`.
+        rank can be higher than x's, as in a group norm, so pass each result to `restore_shape`.
 
     Raises:
         TypeError: If an operand is not real.
         ValueError: If an axis or an operand does not match x's shape.
     """
-    shape = validation.check_terms(inputs)[0].shape
+    validation.check_terms(inputs)
+    shape = inputs.x.shape
     axes = options.axes
     if options.feature_axes is None:
         axes = canonicalize_reduction_axes(axes, shape)
@@ -103,7 +104,8 @@ def infer_axes(x: AnyArray | None, scale: AnyArray | None, bias: AnyArray | None
     parameters = (("scale", scale), ("bias", bias))
     parameter_shapes = {name: value.shape for name, value in parameters if value is not None}
     distinct_shapes = set(parameter_shapes.values())
-    if not shape or distinct_shapes <= {shape[-1:]}:  # `arrange_operands` refuses None or a scalar.
+    # If x is None or a scalar, `shape` is empty, and `arrange_operands` raises the error later.
+    if not shape or distinct_shapes <= {shape[-1:]}:
         return -1
     parameter_shape = next(iter(parameter_shapes.values()))
     if distinct_shapes == {shape[-len(parameter_shape) :]} and 1 not in parameter_shape:
@@ -147,7 +149,8 @@ def _reshape_parameter(
     """
     parameter_axes = reduction_axes if feature_axes is None else feature_axes
     expected = tuple(shape[axis] for axis in parameter_axes)
-    if validation.check_real(name, value).shape == expected:
+    validation.check_real(name, value)
+    if value.shape == expected:
         return lay_along_axes(value, parameter_axes, shape)
     hint = ""
     if feature_axes is None:

@@ -1,8 +1,9 @@
 """Checks single arguments, and raises errors that name the argument and the correction.
 
 A `validate_*` or `convert_*` function returns its argument in a canonical form. A `check_*`
-function returns it unchanged. Where one takes `name`, that is the argument's name for the error
-message. The checks that compare axes and parameters with x's shape are in `shapes`.
+function converts nothing. Where a function takes `name`, that is the argument's name for the error
+message. The checks that compare the axes, the parameters and the mask with x's shape are in
+`shapes`.
 """
 
 import math
@@ -209,7 +210,7 @@ def check_real[T: AnyArray](name: str, value: T | None) -> T:
 
 
 def check_terms[T: AnyArray](inputs: Inputs[T]) -> list[T]:
-    """Returns the terms of the sum to normalise: x, and the residual if there is one."""
+    """Checks x and any residual, which are the *terms* of the sum to normalise. Returns them."""
     x = check_real("x", inputs.x)
     if inputs.residual is None:
         return [x]

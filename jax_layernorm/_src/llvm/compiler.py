@@ -69,7 +69,7 @@ def get_address(symbol: str) -> int:
 
 
 def compute_cache_key(source: str) -> str:
-    """Returns all that determines the object code of the IR in `source`."""
+    """Returns a string of everything that the object code for the IR in `source` depends on."""
     processor = host.get_processor()
     versions = (llvmlite.__version__, llvm.llvm_version_info)
     target = (processor.triple, processor.name, host.format_features(processor))

@@ -50,7 +50,10 @@ def write_entry(key: str, code: bytes) -> None:
 
 
 def _evict_oldest_entries(subdirectory: Path) -> None:
-    """Keeps the newest entries that fit in `subdirectory`'s share of `MAX_BYTES`."""
+    """Keeps the most recently written entries that fit in `subdirectory`'s share of `MAX_BYTES`.
+
+    Reading an entry does not change its modification time, so it does not delay its eviction.
+    """
     statuses = {}
     for path in subdirectory.glob(f"*{_SUFFIX}"):
         with contextlib.suppress(FileNotFoundError):  # Another process may have removed it.
@@ -70,7 +73,8 @@ def _get_entry_path(key: str) -> Path:
 def _get_cache_directory() -> Path:
     """Returns the directory that the environment selects, with `~` and `$NAME` expanded.
 
-    No shell has expanded a value that comes from a Dockerfile or a .env file.
+    The expansion is done here because a value from a Dockerfile or a .env file passes through no
+    shell.
 
     Raises:
         FileNotFoundError: A leading `~` or `$NAME` cannot be expanded.

@@ -66,9 +66,9 @@ def parallel_for(
     closure = allocate_stack(len(words), WORD)
     for index, word in enumerate(words):
         closure[index] = word
-    thunk_signature, _ = split_arguments(body, signature, Parameter(WORD), Parameter())
-    thunk = compile_function(_call_body, thunk_signature, body.__name__)
-    function = _get_function_address(thunk)
+    task_signature, _ = split_arguments(body, signature, Parameter(WORD), Parameter())
+    task_symbol = compile_function(_call_body, task_signature, body.__name__)
+    function = _get_function_address(task_symbol)
     _run_tasks(frame["api"], frame["ctx"], function, closure.address, to_scalar(task_count))
 
 
@@ -117,7 +117,10 @@ def _run_tasks(
 
 
 def _schedule_workers(api: abi.Struct, context: Scalar, job: Pointer, worker_count: Scalar) -> None:
-    """Gives the caller and each worker that XLA accepts one reference to `job`."""
+    """Asks XLA's thread pool to run `worker_count` workers on `job`.
+
+    The caller holds one reference to `job`, and so does each worker that XLA accepts.
+    """
     worker_signature, _ = split_arguments(Parameter(WORD))
     worker = _get_function_address(compile_function(_run_as_worker, worker_signature))
     job[_REFERENCE_COUNT] = worker_count + 1
@@ -140,7 +143,7 @@ def _run_as_caller(job: Pointer) -> None:
         own_count.set(own_count.get() + 1)
 
     # The caller polls, and after a while also yields its core between polls. On macOS a yield can
-    # last 10 ms, far longer than a task, so there it starts later.
+    # last 10 ms, far longer than a task, so there the caller polls longer before it yields.
     polls_before_yield = 1 << 16 if host.is_system("darwin") else 1 << 8
     poll_count = Variable(to_scalar(0))
     with emit_repeat() as break_if:

@@ -14,7 +14,13 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_layernorm._src.core.operands import Inputs, OperandKind, get_full_shape, map_operands
+from jax_layernorm._src.core.operands import (
+    Inputs,
+    OperandKind,
+    get_aval,
+    get_full_shape,
+    map_operands,
+)
 
 
 def align_operands(inputs: Inputs[Array]) -> Inputs[Array]:
@@ -103,7 +109,7 @@ def broadcast(value: Array, *others: Array | ShapedArray | None, along: int | No
         The broadcast array, or `value` itself if its shape does not change.
     """
     own = jax.typeof(value)
-    avals = [own] + [_get_aval(other) for other in others if other is not None]
+    avals = [own] + [get_aval(other) for other in others if other is not None]
     full = own.update(shape=get_full_shape(*avals), sharding=get_full_sharding(avals))
     if along is not None:
         unit_axes = [axis for axis, size in enumerate(own.shape) if size == 1]
@@ -112,7 +118,3 @@ def broadcast(value: Array, *others: Array | ShapedArray | None, along: int | No
         return value
     sharding = full.sharding if full.sharding.mesh.explicit_axes else None
     return jnp.broadcast_to(value, full.shape, out_sharding=sharding)
-
-
-def _get_aval(value: Array | ShapedArray) -> ShapedArray:
-    return value if isinstance(value, ShapedArray) else jax.typeof(value)

@@ -97,7 +97,8 @@ def partition_primitive(
     if not _can_run_on_shards(primitive, params, group, shape, shard_counts, results):
         if fallback:
             shardings = jax.tree.map(lambda array: array.sharding, arguments)
-            return manual_mesh, _select_fallback, shardings[1][0], shardings
+            _, (fallback_shardings,) = shardings
+            return manual_mesh, _select_fallback, fallback_shardings, shardings
         # The caller ruled out the XLA back end, so XLA must gather the operands for the kernel.
         names_per_axis = [()] * largest.ndim
 
@@ -111,7 +112,8 @@ def partition_primitive(
             return shards.sum_over_devices(names_per_axis, partial_gradient, spec)
         if any(spec) or not any(names_per_axis):
             return partial_gradient
-        # The sum must span the whole group, so it counts each shard once for each of its replicas.
+        # The psum must span the whole group, so it adds each shard once for each device that holds
+        # a replica of it. The division undoes that.
         replica_count = group.size // math.prod(shard_counts)
         total: Array = lax.psum(partial_gradient, group.axes)
         return total / replica_count
@@ -160,8 +162,9 @@ def _can_run_on_shards(
         return False
     if primitive is not definitions.backward_p:
         return True
-    # A device cannot locate its padding there, and each gradient must be summed along either all
-    # of the split axes or none of them.
+    # Inside a shard_map, a device does not know which shard it holds, so it cannot overwrite its
+    # padding. And because a sum spans the whole group, each gradient must be summed along either
+    # all of the split axes or none of them.
     return not padded_axes and all(
         len({gradient.shape[axis] == 1 for axis in split_axes}) <= 1
         for gradient in jax.tree.leaves(results)

@@ -47,7 +47,7 @@ from jax_layernorm._src.primitives.record_rules import Records
 type SavedInputs = tuple[Inputs[Array], Inputs[Array]]
 
 
-# mlpack's Forward, Backward and Gradient, as a custom_vjp.
+# mlpack's Forward, Backward and Gradient, as a custom_vjp. Only `_transpose_tangent` calls it.
 
 
 def _compute_outputs(config: NormConfig, inputs: Inputs[Array]) -> Outputs[Array]:
@@ -93,8 +93,8 @@ def _layer_norm_bwd(
     return (map_operands(batching.sum_shared_gradient, gradients, inputs),)
 
 
-layer_norm = jax.custom_vjp(_compute_outputs, nondiff_argnums=(0,))
-layer_norm.defvjp(_layer_norm_fwd, _layer_norm_bwd, symbolic_zeros=True)
+layer_norm_custom_vjp = jax.custom_vjp(_compute_outputs, nondiff_argnums=(0,))
+layer_norm_custom_vjp.defvjp(_layer_norm_fwd, _layer_norm_bwd, symbolic_zeros=True)
 
 
 # The forward primitive.
@@ -173,7 +173,7 @@ def _transpose_tangent(
     """
 
     def apply_layer(perturbed: Inputs[Array]) -> Outputs[Array]:
-        outputs = layer_norm(config, record_rules.replace_operands(inputs, perturbed))
+        outputs = layer_norm_custom_vjp(config, record_rules.replace_operands(inputs, perturbed))
         return record_rules.select_operands(outputs, cotangents)
 
     # The perturbed inputs are those that have a tangent. Under vmap a tangent may have an axis that

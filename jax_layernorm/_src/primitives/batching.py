@@ -32,10 +32,10 @@ def _batch_primitive(
     primitive: Primitive,
     _: object,
     values: Sequence[Array],
-    batch_axes: Sequence[int | None],
+    mapped_axes: Sequence[int | None],
     params: PrimitiveParams,
 ) -> tuple[list[Array], list[int | None]]:
-    """Binds `primitive` to `values`, each of which is mapped along its entry in `batch_axes`.
+    """Binds `primitive` to `values`, each of which is mapped along its entry in `mapped_axes`.
 
     Returns:
         The flat results, and the mapped axis of each.
@@ -43,7 +43,7 @@ def _batch_primitive(
     kinds = jax.tree.leaves(
         [map_operands(lambda kind, _: kind, record) for record in params.operands]
     )
-    pairs = zip(kinds, batch_axes, strict=True)
+    pairs = zip(kinds, mapped_axes, strict=True)
     mapped = [(kind, axis) for kind, axis in pairs if axis is not None]
     if not mapped:
         results = primitive.bind(*values, params=params)
@@ -53,10 +53,10 @@ def _batch_primitive(
     # operand. vmap requires one gradient for each example, so a shared operand must be repeated.
     requested = params.results if isinstance(params.results, Inputs) else Inputs()
     needs_repeat = map_operands(lambda kind, _: kind is not OperandKind.ELEMENT, requested)
-    axis = _select_batch_axis(params.config.axes, mapped, any(needs_repeat))
+    axis = _select_mapped_axis(params.config.axes, mapped, any(needs_repeat))
     values = [
         jnp.expand_dims(value, axis) if source is None else jnp.moveaxis(value, source, axis)
-        for value, source in zip(values, batch_axes, strict=True)
+        for value, source in zip(values, mapped_axes, strict=True)
     ]
 
     def repeat_operand(_: OperandKind, value: Array, is_needed: bool | None) -> Array:
@@ -70,7 +70,7 @@ def _batch_primitive(
     return results, [axis] * len(results)
 
 
-def _select_batch_axis(
+def _select_mapped_axis(
     normalized_axes: tuple[int, ...],
     mapped: Sequence[tuple[OperandKind, int]],
     repeats_operands: bool,
@@ -78,7 +78,7 @@ def _select_batch_axis(
     """Selects the index at which the mapped axis is inserted into every operand.
 
     The axis stays where x has it if a kernel can read that layout, which avoids transposing x.
-    A kernel can read a batch axis that precedes the normalised axes. It can read one that follows
+    A kernel can read a mapped axis that precedes the normalised axes. It can read one that follows
     them only if all samples along it share their parameters and epsilon.
 
     Args:
@@ -87,7 +87,8 @@ def _select_batch_axis(
         repeats_operands: Whether a parameter or epsilon will be repeated along the mapped axis.
 
     Returns:
-        The mapped axis of the first per-element operand, or else 0.
+        The mapped axis of the first mapped operand, if that operand has a value for each element
+        and a kernel can read the layout. Otherwise the result is 0.
     """
     first_kind, axis = mapped[0]
     if first_kind is not OperandKind.ELEMENT:

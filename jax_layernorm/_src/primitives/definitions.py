@@ -119,8 +119,8 @@ def tangent(config: NormConfig, inputs: Inputs[Array], tangents: Inputs[Array]) 
 def standardize(config: NormConfig, inputs: Inputs[Array]) -> Standardized[Array]:
     """Returns xhat and rstd in the compute dtype, from the x, epsilon and mask of `inputs`."""
     operands = Inputs(x=inputs.x, epsilon=inputs.epsilon, mask=inputs.mask)
-    # `training` tells a back end that the backward primitive will reuse the statistics. That is
-    # true only of the forward primitive's.
+    # `training` tells a back end that the backward primitive will reuse the statistics. It reuses
+    # only those of the forward primitive, so the flag is cleared here.
     config = dataclasses.replace(config, training=False)
     return bind(standardize_p, config, Standardized(inputs.x, inputs.epsilon), operands)
 

@@ -82,7 +82,7 @@ def _evaluate_standardize(
 def _evaluate_derivative(
     backend: Backend, params: PrimitiveParams, inputs: Inputs[Array], *directions: Inputs[Array]
 ) -> Standardized[Array]:
-    # Every derivative at the same x binds this same call, and XLA keeps only one of them.
+    # All derivatives at the same x bind equal standardize primitives, which XLA computes only once.
     standardized = definitions.standardize(params.config, inputs)
     return Standardized(backend.differentiate(standardized, [record.x for record in directions]))
 
@@ -155,7 +155,10 @@ class _Equation:
             return list(mlir.lower_fun(call_flat)(self.context, *self.values))
 
     def append_fallback(self, results: Sequence[IrValue]) -> "_Equation":
-        """Returns this equation with already lowered `results` as one more record of operands."""
+        """Returns this equation with the lowered `results` as one more record of operands.
+
+        auto_axes.py explains this *fallback*.
+        """
         operands = (*self.params.operands, self.params.results)
         return _Equation(
             self.primitive,
@@ -181,7 +184,7 @@ def _lower_primitive(
     *values: IrValue,
     params: PrimitiveParams,
 ) -> list[IrValue]:
-    """Lowers any other primitive, on the first back end that supports the call."""
+    """Lowers any primitive but tangent, on the first back end that supports the call."""
     equation = _Equation(primitive, params, context, values)
     config = params.config
     if explicit_axes.can_bind_in_shard_map(config, equation.avals):

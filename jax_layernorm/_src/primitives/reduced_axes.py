@@ -60,7 +60,7 @@ def strip_reduced_axes(name: str, value: Array | None) -> Array | None:
     return value
 
 
-def has_reduced_operand(inputs: Inputs[Array]) -> bool:
+def _has_reduced_operand(inputs: Inputs[Array]) -> bool:
     """Returns whether any of `inputs` is reduced over an Explicit mesh axis."""
     return any(map(_get_reduced_axes, jax.tree.leaves(inputs)))
 
@@ -93,9 +93,9 @@ def call_forward(config: NormConfig, inputs: Inputs[Array]) -> Outputs[Array]:
         The same outputs as `definitions.forward`.
     """
     batch_spec = _get_batch_spec(config, inputs.x)
-    batch_axes = _get_mesh_axes(batch_spec)
-    inputs = restrict_reduced_axes(inputs, batch_axes)
-    if not has_reduced_operand(inputs):
+    batch_mesh_axes = _get_mesh_axes(batch_spec)
+    inputs = restrict_reduced_axes(inputs, batch_mesh_axes)
+    if not _has_reduced_operand(inputs):
         return definitions.forward(config, inputs)
 
     def copy_if_reduced(kind: OperandKind, value: Array) -> Array:
@@ -109,7 +109,7 @@ def call_forward(config: NormConfig, inputs: Inputs[Array]) -> Outputs[Array]:
         mesh=jax.typeof(inputs.x).sharding.mesh,
         in_specs=(map_operands(lambda _, value: _get_batch_spec(config, value), operands),),
         out_specs=batch_spec,
-        axis_names=batch_axes,
+        axis_names=batch_mesh_axes,
     )(operands)
     return outputs
 

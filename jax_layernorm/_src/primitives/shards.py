@@ -33,7 +33,7 @@ def bind_on_shard[Record: AnyRecord](
     Args:
         primitive: The primitive to bind.
         config: Its static configuration.
-        sum_gradient: Takes this device's partial gradient and that result's spec, and returns the
+        sum_gradient: Takes this device's partial gradient and the gradient's spec, and returns the
             sum over the devices that share the operand.
         result_specs: The `PartitionSpec` of each result to compute.
         *records: This device's shards of the primitive's operands.

@@ -36,7 +36,7 @@ class Case(NamedTuple):
 class Distribution(NamedTuple):
     """The normal distribution that x is drawn from."""
 
-    deviation: float = 1
+    standard_deviation: float = 1
     mean: float = 0
 
 
@@ -49,8 +49,8 @@ CASES = [
 # The first case is also checked on these inputs, which break the usual formula.
 HARD_DISTRIBUTIONS = {
     "mean 1e5": Distribution(mean=1e5),
-    "values near 1e30": Distribution(deviation=1e30),
-    "constant rows": Distribution(deviation=0, mean=1234.567),
+    "values near 1e30": Distribution(standard_deviation=1e30),
+    "constant rows": Distribution(standard_deviation=0, mean=1234.567),
 }
 # For each dtype, the tolerance of y and that of the gradients.
 TOLERANCES = {"float32": (1e-5, 1e-4), "bfloat16": (2**-7, 2**-7)}
@@ -62,7 +62,7 @@ def run_section(section: str, module_types: ModuleTypes) -> bool:
 
     Args:
         section: The name of a back end, or "default".
-        module_types: Our linen modules, which this folder cannot import from the public package.
+        module_types: Our linen modules, which this directory cannot import from the public package.
     """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     platform = BACKENDS[section].platform if section in BACKENDS else None
@@ -122,7 +122,7 @@ def check_case(case: Case, module_types: ModuleTypes, implementation: str) -> bo
 
 
 def compute_error(actual: Array, expected: np.ndarray) -> float:
-    """Returns the largest error, relative to the largest expected value, or NaN if there is one.
+    """Returns the largest error relative to the largest expected value. Any NaN makes it NaN.
 
     `actual` may hold several copies of the batch, as it does on an accelerator. All are compared.
     """
@@ -134,8 +134,10 @@ def compute_error(actual: Array, expected: np.ndarray) -> float:
 def _run_training_step(module: nn.Module, variables: Variables, x: Array, dy: Array) -> list[Array]:
     """Returns y, dx, dscale and any dbias."""
     y, pullback = jax.vjp(module.apply, variables, x)
-    y, dy = jax.lax.optimization_barrier((y, dy))  # as in a model, where dy follows from y
-    return [y, *reversed(jax.tree.leaves(pullback(dy)))]
+    # In a model dy depends on y, so XLA cannot fuse the two passes. The barrier prevents that here.
+    y, dy = jax.lax.optimization_barrier((y, dy))
+    gradients = jax.tree.leaves(pullback(dy))  # The order is any dbias, dscale, dx.
+    return [y, *reversed(gradients)]
 
 
 def _draw_arguments(case: Case, distribution: Distribution) -> tuple[list[np.ndarray], Arguments]:
@@ -144,10 +146,11 @@ def _draw_arguments(case: Case, distribution: Distribution) -> tuple[list[np.nda
     dtype = jnp.dtype(case.dtype)
     center = case.norm == "LayerNorm"
     x, dy = generator.standard_normal((2, *case.shape), np.float32)
-    x = (x * distribution.deviation + distribution.mean).astype(dtype)
+    x = (x * distribution.standard_deviation + distribution.mean).astype(dtype)
     dy = dy.astype(dtype)
     scale, bias = generator.standard_normal((2, case.shape[1]), np.float32)
-    # An accelerator gets 128 MiB of copies, or launching a call would take longer than running it.
+    # On an accelerator the batch is repeated until x has 128 MiB. Otherwise launching a call would
+    # take longer than running it.
     copy_count = 1 if jax.default_backend() == "cpu" else 2**27 // x.nbytes
     params = {"scale": scale, "bias": bias} if center else {"scale": scale}
     variables = jax.device_put({"params": params})

@@ -287,10 +287,10 @@ def test_masked_calls_transform_too():
 
 
 def test_reverse_mode_runs_through_the_custom_vjp(monkeypatch):
-    backward = autodiff.layer_norm.bwd
-    assert isinstance(autodiff.layer_norm, jax.custom_vjp)
+    backward = autodiff.layer_norm_custom_vjp.bwd
+    assert isinstance(autodiff.layer_norm_custom_vjp, jax.custom_vjp)
     monkeypatch.setattr(
-        autodiff.layer_norm, "bwd", lambda *a: jax.tree.map(jnp.negative, backward(*a))
+        autodiff.layer_norm_custom_vjp, "bwd", lambda *a: jax.tree.map(jnp.negative, backward(*a))
     )
     layer = partial(ln.layer_norm, epsilon=0.123)  # No cached trace has this epsilon.
     negated = jax.tree.map(jnp.negative, make_gradient(layer)(X, SCALE, BIAS))

@@ -14,7 +14,8 @@ from jax_layernorm._src.backends.canonical import run_canonical
 from jax_layernorm._src.backends.interface import KernelBackend, UnsupportedError
 from jax_layernorm._src.core.operands import Inputs, Outputs, get_full_shape
 
-# A row must consist of whole 16-byte vectors, and fit in the registers of one block.
+# The kernel supports these feature counts. A row must consist of whole 16-byte vectors, and must
+# fit in the registers of one block.
 WIDTHS = range(64, 8192 + 1, 8)
 
 
@@ -36,7 +37,7 @@ class MosaicGpuBackend(KernelBackend):
         return run_canonical(kernel, self.config, inputs, cotangents)
 
     def check_supported(self, inputs: Inputs[Array]) -> None:
-        if self.config.implementations is None:
+        if self.config.implementations is None:  # The kernel runs only if the caller names it.
             raise UnsupportedError("it has not run on hardware")
         super().check_supported(inputs)
         gpu = self.target.gpu

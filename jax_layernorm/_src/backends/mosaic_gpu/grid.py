@@ -16,9 +16,9 @@ from jax_layernorm._src.backends.interface import GpuSpec
 from jax_layernorm._src.backends.mosaic_gpu.register_tile import Ref, RegisterTile
 from jax_layernorm._src.core.operands import AnyRecord, OperandKind, get_full_shape, map_operands
 
-_ACCESS_BYTES = 16
-# Each block writes one float32 row of partial sums per parameter. With this many rows per block,
-# those cost under half a pass over a 16-bit tensor.
+_ACCESS_BYTES = 16  # A thread loads or stores this many bytes in one instruction.
+# Each block writes one float32 row of partial sums per parameter, which `_sum_blocks` reads again.
+# If a block processes at least this many rows, that traffic is under half the size of a 16-bit x.
 _MIN_ROWS_PER_BLOCK = 20
 
 
@@ -57,7 +57,11 @@ class Accumulator(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """Each (group, head) pair has `block_count` blocks, which take its tiles in turn."""
+    """The division of a call into blocks. `backends/canonical.py` defines groups and heads.
+
+    Each (group, head) pair has `block_count` blocks. Block i processes the pair's tiles i,
+    i + block_count, i + 2 * block_count and so on.
+    """
 
     tile: RegisterTile
     row_count: int
@@ -153,8 +157,9 @@ def _run_block(
         tile.store_slice(smem_ref, tile.apply_layout(jnp.zeros(tile.shape, jnp.float32)))
     step_count = lax.div(full_tile_count - 1 - block, jnp.int32(block_count)) + 1
     if has_partial_tile:
-        # The remaining rows go in a tile that is moved back to end with the array. The block that
-        # wrote the rows before them takes it, so that no row has two writers.
+        # The rows after the last full tile get one more tile, which ends at the last row and so
+        # overlaps the last full tile. The same block processes both tiles, so that no row is
+        # written by two blocks.
         step_count += (block == (full_tile_count - 1) % block_count).astype(jnp.int32)
     pl.loop(jnp.int32(0), step_count)(run_step)
     for smem_ref, result in zip(smem_refs, results, strict=True):

@@ -88,7 +88,8 @@ def _backward_tile(
         for accumulator, term in zip((gradients.scale, gradients.bias), terms, strict=True):
             if accumulator is not None:
                 accumulator.add(register_slice, term)
-        # Without the barrier, ptxas keeps both factors in registers to fuse their product into dx.
+        # Without the barrier, NVIDIA's assembler, ptxas, would delay this product until dx is
+        # computed, and would keep both dy and gamma in registers until then.
         dxhat_slices.append(lax.optimization_barrier(dy_slice * gamma))
 
     dresidual = None

@@ -17,6 +17,7 @@ _BLOCK_THREADS = 128
 _WARP_THREADS = 32
 # A thread holds at most this many elements, unless one row is too wide for all 128 threads.
 _ELEMENTS_PER_THREAD = 32
+# A thread holds at most this many elements of one slice from `split_features`.
 _SLICE_ELEMENTS_PER_THREAD = 16
 
 
@@ -113,16 +114,18 @@ class RegisterTile(Samples):
 
     def store_slice(self, ref: Ref, values: Array) -> None:
         if jax.__version_info__ >= (0, 12):
-            # From this version on, assigning to a reference requires whole cache lines.
+            # From JAX 0.12 on, `ref[...] = values` requires stores of whole cache lines.
             plgpu.store(ref, values.astype(ref.dtype), optimized=False)
         else:
             ref[...] = values.astype(ref.dtype)
 
     def load_rows(self, ref: Ref) -> Array:
+        """Loads the whole tile from the `width` columns of `ref`, in as few slices as possible."""
         slices = self.split_features(self.width)
         return jnp.concatenate([self.load_slice(ref.at[:, s.gmem_slice]) for s in slices], 1)
 
     def store_rows(self, ref: Ref, values: Array) -> None:
+        """Stores a whole tile of `values` to the `width` columns of `ref`."""
         for register_slice, gmem_slice in self.split_features(self.width):
             self.store_slice(ref.at[..., gmem_slice], values[..., register_slice])
 
@@ -137,7 +140,8 @@ class RegisterTile(Samples):
 
     def create_indices(self, axis: int) -> Array:
         """Returns each element's index along `axis` of the tile."""
-        # An iota of the tile's own shape would divide for each element, and spill.
+        # An iota of the tile's own shape would cost an integer division for each element, and would
+        # spill registers to memory.
         indices = lax.iota(jnp.int32, self.shape[axis])
         indices = plgpu.layout_cast(indices, self.layout.reduce(1 - axis))
         return self._repeat_row(indices) if axis else self.broadcast(indices)

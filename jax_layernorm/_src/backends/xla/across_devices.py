@@ -24,7 +24,7 @@ from jax_layernorm._src.core.operands import Inputs, NormConfig
 _CHECKPOINT_NAME = "layer_norm_statistics"
 
 
-class Devices(NamedTuple):
+class CollectiveAxes(NamedTuple):
     """The mapped axes along which each sample is split, as arguments of a JAX collective."""
 
     axis_name: Hashable
@@ -33,11 +33,12 @@ class Devices(NamedTuple):
     def get_mesh_axes(self, x: Array) -> tuple[str, ...]:
         """Returns the axis names if all belong to a shard_map that splits `x`, and otherwise ().
 
-        The primitives' lowering can refer only to such names. Those of vmap are gone by that time.
+        A primitive's lowering rule can use only such names. The axis names of vmap no longer exist
+        when that rule runs.
         """
         names = tuple(jax.tree.leaves(self.axis_name))
         for name in names:
-            # The type of an axis's index varies along that axis only under shard_map.
+            # `lax.axis_index(name)` is typed as varying over `name` only if that is a mesh axis.
             values = (x, lax.axis_index(name))
             if not all(name in jax.typeof(value).manual_axis_type.varying for value in values):
                 return ()
@@ -49,8 +50,8 @@ class _PartStatistics(NamedTuple):
 
     shift: Array
     prescale: Array
-    # The mean of (x - shift) * min(prescale, 1). With a prescale above 1, the mean's cotangent
-    # could underflow when another part of the sample has much larger values.
+    # This is the mean of (x - shift) * min(prescale, 1). If the mean were scaled up by a prescale
+    # above 1, its cotangent could underflow when another part of the sample has much larger values.
     mean: Array
     variance: Array  # the variance of x * prescale
     element_count: Array
@@ -63,22 +64,23 @@ class _PartStatistics(NamedTuple):
     static_argnums=(0, 1),
     policy=jax.checkpoint_policies.save_only_these_names(_CHECKPOINT_NAME),
 )
-def normalize(config: NormConfig, devices: Devices, inputs: Inputs[Array]) -> Array:
+def normalize(config: NormConfig, collective_axes: CollectiveAxes, inputs: Inputs[Array]) -> Array:
     """Computes the reference with merged statistics. JAX differentiates this function.
 
     Args:
         config: The static options of the call.
-        devices: The mapped axes that split each sample.
+        collective_axes: The mapped axes that split each sample.
         inputs: This device's operands.
 
     Returns:
         This device's part of y.
     """
-    return reference.apply_layer(config, inputs, partial(_compute_sample_statistics, devices)).y
+    statistics_function = partial(_compute_sample_statistics, collective_axes)
+    return reference.apply_layer(config, inputs, statistics_function).y
 
 
 def compute_merged_statistics(
-    samples: MaskedSamples, x: Array, epsilon: Array, center: bool, devices: Devices
+    samples: MaskedSamples, x: Array, epsilon: Array, center: bool, collective_axes: CollectiveAxes
 ) -> tuple[statistics.ExactStatistics, Array]:
     """Computes the statistics of whole samples, with one collective.
 
@@ -87,23 +89,23 @@ def compute_merged_statistics(
         x: This device's input, in float32 or float64.
         epsilon: An array that broadcasts against a statistic.
         center: Whether the mean is subtracted.
-        devices: The mapped axes that split each sample.
+        collective_axes: The mapped axes that split each sample.
 
     Returns:
         The statistics, and whether the mask keeps any element of each sample.
     """
-    parts = _gather_parts(_compute_part_statistics(samples, x, epsilon, center), devices)
+    parts = _gather_parts(_compute_part_statistics(samples, x, epsilon, center), collective_axes)
     return _merge_parts(parts, epsilon, center)
 
 
 def _compute_sample_statistics(
-    devices: Devices, config: NormConfig, inputs: Inputs[Array]
+    collective_axes: CollectiveAxes, config: NormConfig, inputs: Inputs[Array]
 ) -> reference.SampleStatistics:
     """Returns the merged statistics in the form that the reference takes."""
     samples = MaskedSamples(inputs.x.shape, config.axes, inputs.mask)
     epsilon = jnp.squeeze(inputs.epsilon, config.axes)
     merged, has_elements = compute_merged_statistics(
-        samples, inputs.x, epsilon, config.center, devices
+        samples, inputs.x, epsilon, config.center, collective_axes
     )
     fields = merged.shift, merged.prescale, merged.mean, merged.prescaled_rstd, has_elements
     return reference.SampleStatistics(*(jnp.expand_dims(field, config.axes) for field in fields))
@@ -137,17 +139,17 @@ def _compute_part_statistics(
     return _PartStatistics(shift, prescale, mean, variance, element_count)
 
 
-def _gather_parts(part: _PartStatistics, devices: Devices) -> _PartStatistics:
+def _gather_parts(part: _PartStatistics, collective_axes: CollectiveAxes) -> _PartStatistics:
     """Returns every device's `part`, along a new leading axis.
 
     The entries of devices outside this device's group are zero. The collective is a psum, because
     all_gather takes no groups of unequal sizes, and its result is not typed as replicated.
     """
     fields = jnp.stack(part)[:, None]  # (field, device, *statistic shape)
-    device_indices = jnp.arange(lax.axis_size(devices.axis_name), dtype=jnp.int32)
+    device_indices = jnp.arange(lax.axis_size(collective_axes.axis_name), dtype=jnp.int32)
     device_indices = jnp.expand_dims(device_indices, (0, *range(2, fields.ndim)))
-    is_this_device = device_indices == lax.axis_index(devices.axis_name)
-    gathered = lax.psum(jnp.where(is_this_device, fields, 0), **devices._asdict())
+    is_this_device = device_indices == lax.axis_index(collective_axes.axis_name)
+    gathered = lax.psum(jnp.where(is_this_device, fields, 0), **collective_axes._asdict())
     return _PartStatistics(*checkpoint_name(gathered, _CHECKPOINT_NAME))
 
 
@@ -178,5 +180,6 @@ def _merge_parts(
     mean = jnp.sum(weights * part_means, 0)
     variance = jnp.sum(weights * (part_variances + (part_means - mean[None]) ** 2), 0)
     has_elements = nonempty_parts.count_kept() > 0
-    rstd = lax.rsqrt(variance + jnp.where(has_elements, epsilon * prescale * prescale, 1))
-    return statistics.ExactStatistics(shift, prescale, mean, variance, rstd), has_elements
+    prescaled_rstd = lax.rsqrt(variance + jnp.where(has_elements, epsilon * prescale * prescale, 1))
+    merged = statistics.ExactStatistics(shift, prescale, mean, variance, prescaled_rstd)
+    return merged, has_elements

@@ -21,7 +21,7 @@ from jax_layernorm._src.core.statistics import ExactStatistics, compute_statisti
 
 type Statistics = ExactStatistics | OnePassStatistics
 
-_MAX_FUSED_WIDTH = 16384  # XLA keeps no wider row in a GPU's registers.
+_MAX_FUSED_WIDTH = 16384  # This is the longest sample that XLA keeps in a GPU's registers.
 # A GPU moves this many float32 elements in about the time that it takes to launch one kernel.
 _ELEMENTS_PER_LAUNCH = 2**19
 
@@ -46,10 +46,11 @@ class XlaBackend(Backend):
         return Outputs(formulas.compute_output(self.config, inputs, xhat), residual_out)
 
     def backward(self, inputs: Inputs[Array], cotangents: Outputs[Array]) -> Inputs[Array]:
-        # XLA finds that the forward pass has the same statistics, and computes them once.
+        # The forward pass traces the same statistics. XLA recognises that, and computes them once.
         statistics = self._select_and_compute_statistics(inputs)
         if not self._is_launch_bound(inputs):
-            # Without the barrier XLA would share xhat too, and store it in float32.
+            # Without the barrier, XLA would also share xhat between the two passes, and would keep
+            # it in memory in float32 until the backward pass.
             statistics = lax.optimization_barrier(statistics)
         if cotangents.residual_out is not None:
             # A plain conversion would let XLA store this gradient between layers in float32.
@@ -70,12 +71,13 @@ class XlaBackend(Backend):
         return formulas.compute_derivative(self.config, standardized, directions)
 
     def _is_launch_bound(self, inputs: Inputs[Array]) -> bool:
-        """Whether x is so small that one more GPU kernel costs more than one more pass."""
+        """Returns whether x is so small that one more GPU kernel costs more than one more pass."""
         size = inputs.x.size
         is_small = isinstance(size, int) and size < _ELEMENTS_PER_LAUNCH
         return self.target.platform == "cuda" and is_small
 
     def _is_gpu_group_norm(self, inputs: Inputs[Array]) -> bool:
+        """Returns whether channel_groups.py should compute the call in place of formulas.py."""
         if self.target.platform != "cuda" or self.config.mesh_axes:
             return False
         # JAX cannot always infer the sharding of a reshaped array under Explicit mesh axes.
@@ -84,7 +86,7 @@ class XlaBackend(Backend):
         return channel_groups.is_group_norm(self.config, inputs)
 
     def _fits_one_fusion(self, inputs: Inputs[Array]) -> bool:
-        """Whether no backward pass follows, and a GPU can run the forward pass as one kernel."""
+        """Returns whether no backward pass follows, and XLA can emit one GPU kernel for y."""
         *row_shape, width = inputs.x.shape
         if self.target.platform != "cuda" or self.config.axes != (len(row_shape),):
             return False
@@ -121,8 +123,10 @@ class XlaBackend(Backend):
             if not mesh_axes:
                 return compute_statistics(samples, x, epsilon, center)
             shard = MaskedSamples(x.shape, axes, inputs.mask)
-            devices = across_devices.Devices(mesh_axes)
-            return across_devices.compute_merged_statistics(shard, x, epsilon, center, devices)[0]
+            collective_axes = across_devices.CollectiveAxes(mesh_axes)
+            return across_devices.compute_merged_statistics(
+                shard, x, epsilon, center, collective_axes
+            )[0]
 
         if self.target.platform == "cpu":
             return checked.compute_checked_statistics(
@@ -158,8 +162,9 @@ class XlaBackend(Backend):
         samples = formulas.get_samples(self.config, x, inputs.mask)
         is_converted = x.dtype != inputs.x.dtype
         if self.target.platform == "cpu" and statistics.shift is not None and not is_converted:
-            # A CPU would store the result of `upcast_x`. Subtracting a run-time zero serves the
-            # same purpose: a fused producer such as `u * 0.1` is rounded before it is shifted.
+            # A fused producer of x, such as `u * 0.1`, must be rounded before the shift is
+            # subtracted. `upcast_x` ensures that, but on a CPU XLA would write its result to
+            # memory. Subtracting a zero that is known only at run time forces the same rounding.
             x = inputs.x - samples.broadcast(0 * statistics.shift)
         xhat = statistics.standardize(samples, x)
         rstd = jnp.expand_dims(statistics.rstd, axes)

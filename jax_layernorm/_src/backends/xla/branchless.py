@@ -1,8 +1,11 @@
 """The forms of the statistics for accelerators, where a branch makes the device wait for the host.
 
-Each form reads x as few times as XLA's fusions allow. Since it cannot look at a sample's magnitude
-first, it sums the squares several times over, each time multiplied by a different constant *range
-factor*. Afterwards it selects the sum that neither overflowed nor underflowed.
+`compute_centered_statistics` and `compute_rms_statistics` read x once, so they cannot measure a
+sample's magnitude before they sum its squares. They keep two or three sums instead, in each of
+which x is multiplied by a different constant *range factor*. Afterwards they select the sum that
+neither overflowed nor underflowed.
+
+`standardize_in_one_fusion` needs no range factors, because it keeps each sample in registers.
 """
 
 from collections.abc import Sequence
@@ -15,8 +18,8 @@ from jax_layernorm._src.backends.xla import merging
 from jax_layernorm._src.backends.xla.samples import MaskedSamples
 from jax_layernorm._src.core import equations
 
-# x is multiplied by this first, so that differences of differences cannot overflow and the
-# reciprocal of a standard deviation is never subnormal.
+# x is multiplied by this constant first. Then no difference between two elements, or between the
+# means of two parts in merging.py, can overflow, and 1 / standard deviation is never subnormal.
 PRESCALE = 1 / 8
 
 
@@ -27,7 +30,7 @@ class OnePassStatistics(NamedTuple):
     """
 
     prescaled_rstd: Array
-    shift: Array | None = None
+    shift: Array | None = None  # Unlike the shift of ExactStatistics, it includes the prescale.
     mean: Array | None = None  # The mean of x * PRESCALE - shift.
 
     @property
@@ -37,8 +40,9 @@ class OnePassStatistics(NamedTuple):
 
     def standardize(self, samples: MaskedSamples, x: Array) -> Array:
         """Returns xhat for `x`, which is in the compute dtype."""
-        rstd, shift, mean = (0 if field is None else samples.broadcast(field) for field in self)
-        xhat: Array = equations.standardize(x * PRESCALE - shift, mean, rstd)
+        fields = [0 if field is None else samples.broadcast(field) for field in self]
+        prescaled_rstd, shift, mean = fields
+        xhat: Array = equations.standardize(x * PRESCALE - shift, mean, prescaled_rstd)
         return xhat
 
 
@@ -62,8 +66,8 @@ def compute_centered_statistics(
     weights = samples.apply_mask(jnp.ones_like(x))
     prescaled_x = samples.apply_mask(x * PRESCALE)
     moments = merging.reduce_moments(prescaled_x, weights, samples.axes, range_factors)
-    rstd = _compute_rstd(samples, moments.square_sums, epsilon, range_factors)
-    return OnePassStatistics(rstd, moments.shift, moments.mean)
+    prescaled_rstd = _compute_prescaled_rstd(samples, moments.square_sums, epsilon, range_factors)
+    return OnePassStatistics(prescaled_rstd, moments.shift, moments.mean)
 
 
 def compute_rms_statistics(
@@ -72,10 +76,10 @@ def compute_rms_statistics(
     """Returns the statistics of samples that are not centred, from plain sums of squares."""
     scaled_copies = [samples.apply_mask(x * (PRESCALE * factor)) for factor in range_factors]
     square_sums = samples.sum_each([values * values for values in scaled_copies])
-    return OnePassStatistics(_compute_rstd(samples, square_sums, epsilon, range_factors))
+    return OnePassStatistics(_compute_prescaled_rstd(samples, square_sums, epsilon, range_factors))
 
 
-def _compute_rstd(
+def _compute_prescaled_rstd(
     samples: MaskedSamples,
     square_sums: Sequence[Array],
     epsilon: Array,
@@ -83,12 +87,12 @@ def _compute_rstd(
 ) -> Array:
     """Returns the rstd of `x * PRESCALE`, from whichever of `square_sums` is within range."""
     small_factor = range_factors[1]
-    magnitude = square_sums[0] + epsilon * PRESCALE**2
-    is_finite = jnp.isfinite(magnitude)
+    unscaled_total = square_sums[0] + epsilon * PRESCALE**2
+    is_finite = jnp.isfinite(unscaled_total)
     square_sum = jnp.where(is_finite, square_sums[0], square_sums[1])
     factor = jnp.where(is_finite, jnp.ones((), epsilon.dtype), small_factor)
     if len(range_factors) > 2:
-        is_tiny = magnitude < small_factor
+        is_tiny = unscaled_total < small_factor
         # fmax removes a NaN. At the large factor, merging a huge constant with an empty part
         # computes inf * 0, where the right sum is 0.
         square_sum = jnp.where(is_tiny, jnp.fmax(square_sums[2], 0), square_sum)

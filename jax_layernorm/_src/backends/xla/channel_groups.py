@@ -31,11 +31,12 @@ from jax_layernorm._src.core.operands import (
     unbroadcast,
 )
 
-_CHUNK_SIZES = range(32, 256 + 1)  # in pixels; see `_sum_over_pixels`
+# `_sum_over_pixels` divides the pixels into chunks of one of these sizes.
+_CHUNK_SIZES = range(32, 256 + 1)
 
 
 def is_group_norm(config: NormConfig, inputs: Inputs[Array]) -> bool:
-    """Whether x has the shape (..., *pixels, groups, channels per group), with no mask."""
+    """Returns whether x has the shape (..., *pixels, groups, channels per group), with no mask."""
     shape = inputs.x.shape
     group_axis = len(shape) - 2
     pixel_axes = range(config.axes[0], group_axis)
@@ -79,11 +80,11 @@ def compute_gradients(
 
     terms = equations.compute_parameter_gradients(dy, xhat)
     dscale, dbias = (_split_channels(sums, shape) for sums in _sum_over_pixels(terms, pixel_axes))
-    weight = (
-        formulas.get_gamma(config, inputs) / formulas.get_samples(config, inputs.x).feature_count
-    )
+    feature_count = formulas.get_samples(config, inputs.x).feature_count
+    weight = formulas.get_gamma(config, inputs) / feature_count
 
     def average_over_group(channel_sums: Array) -> Array:
+        """Given each channel's sum of some terms, returns each group's mean of gamma * terms."""
         return _merge_channels(jnp.sum(channel_sums * weight, -1, keepdims=True), shape)
 
     dx = equations.compute_input_gradient(

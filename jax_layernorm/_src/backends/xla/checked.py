@@ -15,7 +15,8 @@ from jax_layernorm._src.backends.xla.samples import MaskedSamples
 from jax_layernorm._src.core.operands import Inputs
 from jax_layernorm._src.core.statistics import ExactStatistics
 
-# With fewer features, some sample of a batch has a large mean by chance, and fails the check.
+# Centred samples with fewer features than this go straight to the slow path. In a batch of such
+# samples, some sample usually has a large mean by chance, and would fail the check.
 _MIN_FEATURE_COUNT = 16
 
 
@@ -42,13 +43,15 @@ def compute_checked_statistics(
     x, x_copy = _upcast_twice(inputs)
     mean_square = samples.mean(x * x)
     mean = samples.mean(x_copy) if center else jnp.zeros_like(mean_square)
-    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp * 5 // 8)
-    # This says mean**2 < 4 * variance, so the variance loses under three bits to cancellation.
-    is_centered = (5 * mean * mean < 4 * mean_square) | (mean == 0)
+    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp * 5 // 8)  # 2**80 for float32
+    # The comparison is equivalent to mean**2 < 4 * variance. If it holds, the variance loses under
+    # three bits to cancellation.
+    has_small_mean = (5 * mean * mean < 4 * mean_square) | (mean == 0)
     is_in_range = (mean_square + epsilon < limit) & (mean_square + epsilon > 1 / limit)
-    is_accurate = is_centered & is_in_range
-    # The forward and the backward pass both branch here. XLA merges the two branches only if no
-    # constant is passed to them, so the constant epsilon carries `is_accurate` in its sign bit.
+    is_accurate = has_small_mean & is_in_range
+    # The forward and the backward pass each trace the `lax.cond` below. XLA merges the two into one
+    # only if neither has a constant operand, and epsilon is usually a constant. Storing
+    # `is_accurate` in the sign bit of epsilon makes it a run-time value.
     signed_epsilon = jnp.where(is_accurate, -epsilon, epsilon)
 
     def run_fast_path() -> ExactStatistics:
@@ -73,7 +76,8 @@ def _upcast_twice(inputs: Inputs[Array]) -> tuple[Array, Array]:
     """
     x = upcast_x(inputs)
     if x.shape == inputs.x.shape and x.dtype == inputs.x.dtype:
-        # Only the subtraction of the shift needs the select in `upcast_x`. The sums do not.
+        # With nothing to convert, `upcast_x` only keeps XLA from fusing x's producer into the
+        # subtraction of the shift. The sums subtract no shift, so they can read x directly.
         return inputs.x, inputs.x
     if inputs.x.dtype != jnp.bfloat16 or x.shape != inputs.x.shape:
         return x, x

@@ -90,7 +90,8 @@ def compute_gradients(
     dy = _zero_nonfinite_masked(inputs, xhat, dy)
     xhat = _zero_nonfinite_masked(inputs, xhat, xhat)
     dy = differentiate_activation(config, inputs, xhat, dy)
-    # The derivative of an activation, fused or not, can be NaN at a huge masked y.
+    # At a masked element with a huge y, the derivative of an activation can make dy NaN. That
+    # applies both to the fused activation above and to one that the caller applied after the layer.
     dy = _zero_nonfinite_masked(inputs, dy, dy)
     dxhat = dy * get_gamma(config, inputs)
     if projection:
@@ -104,7 +105,8 @@ def compute_gradients(
     if cotangents.residual_out is not None:
         dx += cotangents.residual_out.astype(dx.dtype)
     dscale, dbias = equations.compute_parameter_gradients(dy, xhat)
-    # dxhat is the first factor, so that its zeros apply before a huge xhat can overflow.
+    # xhat is multiplied by dxhat first. Where dxhat is 0 and xhat is huge, the other order would
+    # overflow, and give 0 * inf.
     depsilon = _differentiate_by_epsilon(dxhat * xhat, rstd)
     terms = Inputs(x=dx, epsilon=depsilon, scale=dscale, bias=dbias)
     return map_operands(_sum_gradient_terms, terms, inputs)
@@ -204,7 +206,8 @@ def _project(
 ) -> Array:
     """Multiplies `vector` by the Jacobian of xhat, given its `means` from `_compute_means`.
 
-    Without a mask that Jacobian is symmetric, so this serves both tangents and cotangents.
+    Without a mask that Jacobian is symmetric, so this serves both tangents and cotangents. With a
+    mask, the callers handle the difference between the two.
     """
     xhat, rstd = standardized
     mean, mean_product = means

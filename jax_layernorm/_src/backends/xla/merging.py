@@ -50,7 +50,7 @@ def reduce_moments(
     Args:
         x: The elements, in the compute dtype.
         weights: An array of x's shape that is 1, or 0 for an element that is left out.
-        axes: The axes of one sample. The result does not have them.
+        axes: The normalised axes. The result does not have them.
         range_factors: The factors from `branchless.get_range_factors`.
     """
     zeros = jnp.full_like(x, -0.0)  # LLVM can drop the addition of -0, but not that of +0.
