@@ -38,7 +38,8 @@ from jax_layernorm._src.llvm.vectors import Vector, full_like, is_lane_below
 MAX_TILE_REGISTERS = 4
 _MIN_TILE_WIDTH = 4
 # `iterate_by_line` buffers the accumulators of this many lines, and then sums their lanes together.
-_BUFFERED_LINE_COUNT = 256
+# It must be a multiple of the lanes of every register.
+MAX_BUFFERED_LINES = 272
 
 
 def iterate_by_line(matrix: Matrix, register_count: int, run_length: int = 0) -> Iterator[Tile]:
@@ -61,8 +62,7 @@ def iterate_by_line(matrix: Matrix, register_count: int, run_length: int = 0) ->
 
     accumulators: dict[View, list[Variable[Vector]]] = {}
     buffers: dict[View, Pointer] = {}
-    with emit_loop(0, matrix.line_count, _BUFFERED_LINE_COUNT) as first_line:
-        line_count = minimum(matrix.line_count - first_line, _BUFFERED_LINE_COUNT)
+    for first_line, line_count in _iterate_line_ranges(matrix):
         with emit_loop(0, line_count) as index:
             line = first_line + index
             with emit_preheader() as preheader:
@@ -72,7 +72,7 @@ def iterate_by_line(matrix: Matrix, register_count: int, run_length: int = 0) ->
             for view, variables in accumulators.items():
                 total = _add_variables(variables)
                 # The extra vector keeps the views' buffers out of each other's cache sets.
-                buffers[view] = allocate_stack((_BUFFERED_LINE_COUNT + 1) * sum_width, total.dtype)
+                buffers[view] = allocate_stack((MAX_BUFFERED_LINES + 1) * sum_width, total.dtype)
                 (buffers[view] + index * sum_width).store(total)
         for view, buffer in buffers.items():
             target = view.skip_lines(first_line, matrix.line_stride)
@@ -123,10 +123,19 @@ def _add_line_sums(target: View, vectors: Pointer, width: int, line_count: Scala
     if target.is_padded:
         arrays.add_lane_sums(target.pointer, vectors, width, line_count)
         return
-    padded_sums = allocate_stack(_BUFFERED_LINE_COUNT + width, vectors.dtype)
+    padded_sums = allocate_stack(MAX_BUFFERED_LINES + width, vectors.dtype)
     arrays.zero_array(padded_sums, line_count)
     arrays.add_lane_sums(padded_sums, vectors, width, line_count)
     arrays.add_array(target.pointer, padded_sums, line_count)
+
+
+def _iterate_line_ranges(matrix: Matrix) -> Iterator[tuple[Index, Index]]:
+    """Yields the first line and the line count of each range whose accumulators fit the buffer."""
+    if not matrix.has_many_lines:
+        yield 0, matrix.line_count
+        return
+    with emit_loop(0, matrix.line_count, MAX_BUFFERED_LINES) as first_line:
+        yield first_line, minimum(matrix.line_count - first_line, MAX_BUFFERED_LINES)
 
 
 def _iterate_lane_ranges(

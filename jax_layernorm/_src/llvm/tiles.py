@@ -32,6 +32,7 @@ class Matrix(NamedTuple):
         dtype: The dtype that loads convert to.
         has_whole_tiles: A promise that a run-time `lane_count` is a multiple of the tile width.
             The loop body is then traced only once.
+        has_many_lines: Must be true if `line_count` can exceed `tile_loops.MAX_BUFFERED_LINES`.
     """
 
     line_count: Index
@@ -39,6 +40,7 @@ class Matrix(NamedTuple):
     line_stride: Index
     dtype: np.dtype
     has_whole_tiles: bool = False
+    has_many_lines: bool = False
 
 
 class View(NamedTuple):

@@ -23,7 +23,8 @@ def sum_products(iterate, values, factors, sums, line_count, lane_count):
     values = View(values, varies_by_line=True, varies_by_lane=True)
     factors = View(factors, varies_by_line=not is_by_line, varies_by_lane=is_by_line)
     sums = View(sums, varies_by_line=is_by_line, varies_by_lane=not is_by_line)
-    for tile in iterate(Matrix(line_count, lane_count, lane_count, sums.pointer.dtype)):
+    matrix = Matrix(line_count, lane_count, lane_count, sums.pointer.dtype, has_many_lines=True)
+    for tile in iterate(matrix):
         tile.accumulate(sums, (tile.load(values) + 1) * (tile.load(factors) + 1))
 
 

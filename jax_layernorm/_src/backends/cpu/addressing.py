@@ -60,7 +60,8 @@ class KernelCall(NamedTuple):
         schedule = self.schedule
         length = schedule.column_count if variant.is_columns else schedule.feature_count
         line_length = variant.static_line_length or length
-        return Layout(variant.is_columns, line_length, variant.dtype, variant.has_whole_tiles)
+        flags = (variant.has_whole_tiles, variant.has_many_lines)
+        return Layout(variant.is_columns, line_length, variant.dtype, *flags)
 
     @property
     def parameter_count(self) -> Scalar:

@@ -11,6 +11,7 @@ from jax_layernorm._src.llvm.tracing import ceil_div
 # These sizes follow from cache sizes and costs that current processors share.
 _ROW_BLOCK_BYTES = 8 << 10  # stays in L1 with its results and the prefetched next block
 _MAX_ROW_BLOCK_BYTES = 16 << 10
+_MIN_UNCACHED_ROW_BYTES = 512 << 10  # not even one such row stays in L2
 _MIN_COLUMN_RUN_BYTES = 512  # threads that write shorter runs contend for cache lines
 _MAX_ROW_COUNT = 256
 # Short columns are split into at least this many blocks if possible, for the threads to share.
@@ -37,6 +38,8 @@ def _select_row_count(call: CallShapes) -> int:
     row_count = min(_ROW_BLOCK_BYTES // call.sample_bytes, _MAX_ROW_COUNT)
     if row_count >= register_lanes:
         return row_count - row_count % register_lanes
+    if call.sample_bytes >= _MIN_UNCACHED_ROW_BYTES:
+        return register_lanes  # The threads that share a block wait for each other once per loop.
     # Even two long rows gain from sharing each segment of the parameters while it is in L1.
     return max(2, min(register_lanes, _MAX_ROW_BLOCK_BYTES // call.sample_bytes))
 

@@ -26,7 +26,8 @@ MIN_PIECE_SIZE = 16
 # The elements that a block may have if a copy of it is kept on the stack.
 MAX_STACK_COPY_SIZE = 1 << 14
 
-# A sum in the compute dtype has at most about this many terms, because longer sums drift.
+# A sum in the compute dtype has about this many terms at most, because longer sums drift. With the
+# remainder that a last segment takes, that must not exceed `tile_loops.MAX_BUFFERED_LINES`.
 _TERMS_PER_SEGMENT = 256
 # The sums of columns stay in registers for a band of this many features.
 _SUM_BAND_HEIGHT = 8
@@ -69,16 +70,19 @@ class Layout(NamedTuple):
         line_length: The feature count of rows, or the number of interleaved columns.
         dtype: The compute dtype.
         has_whole_tiles: See `Matrix`.
+        has_many_lines: See `Matrix`. It is true only for some group norms, whose blocks are large.
     """
 
     is_columns: bool
     line_length: Index
     dtype: np.dtype
     has_whole_tiles: bool = False
+    has_many_lines: bool = False
 
     def create_matrix(self, sample_count: Index, feature_count: Index) -> Matrix:
         counts = (feature_count, sample_count) if self.is_columns else (sample_count, feature_count)
-        return Matrix(*counts, self.line_length, self.dtype, self.has_whole_tiles)
+        flags = (self.has_whole_tiles, self.has_many_lines)
+        return Matrix(*counts, self.line_length, self.dtype, *flags)
 
     def view_elements(self, pointer: Pointer) -> View:
         """Returns a view of an array that has x's shape."""

@@ -14,6 +14,7 @@ from jax_layernorm._src.backends.cpu.blocks import MAX_STACK_COPY_SIZE, MAX_STAT
 from jax_layernorm._src.backends.cpu.call_shapes import CallShapes
 from jax_layernorm._src.backends.cpu.options import LoopOptions, ParameterMode
 from jax_layernorm._src.backends.cpu.workspace import MAX_STACK_BLOCK_SIZE, WorkspaceNeeds
+from jax_layernorm._src.llvm.tile_loops import MAX_BUFFERED_LINES
 
 # Samples of up to this many features are special cases in convergence.py.
 MAX_FEW_FEATURES = 8
@@ -40,6 +41,7 @@ class KernelVariant(NamedTuple):
     is_columns: bool
     static_line_length: int | None  # None if the length is a run-time value
     has_whole_tiles: bool  # see `Matrix`
+    has_many_lines: bool  # see `Matrix`
     capped_feature_count: int  # a whole sample's feature count, or MAX_FEW_FEATURES + 1 if less
     has_heads: bool  # whether consecutive rows cycle through several sets of parameters
     merges_channels: bool  # whether a sample consists of several channels
@@ -80,6 +82,7 @@ def select_variant(call: CallShapes, block_size: int) -> KernelVariant:
         is_columns=call.is_columns,
         static_line_length=call.line_length if call.line_length <= max_static_length else None,
         has_whole_tiles=has_whole_tiles,
+        has_many_lines=not call.is_columns and block_size > MAX_BUFFERED_LINES,
         capped_feature_count=min(
             shape.feature_count * call.channels_per_sample, MAX_FEW_FEATURES + 1
         ),
