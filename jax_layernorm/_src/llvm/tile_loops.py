@@ -56,9 +56,9 @@ def iterate_by_line(matrix: Matrix, register_count: int, run_length: int = 0) ->
     sum_width = min(tile_width, host.get_register_lanes(matrix.dtype))
     # Independent accumulators hide the latency of an addition, but each one costs another addition
     # at the end of a line. So a short line has fewer.
-    per_view = register_count
+    accumulator_count = register_count
     if isinstance(matrix.lane_count, int):
-        per_view = min(register_count, max(1, matrix.lane_count // (4 * sum_width)))
+        accumulator_count = min(register_count, max(1, matrix.lane_count // (4 * sum_width)))
 
     accumulators: dict[View, list[Variable[Vector]]] = {}
     buffers: dict[View, Pointer] = {}
@@ -68,7 +68,9 @@ def iterate_by_line(matrix: Matrix, register_count: int, run_length: int = 0) ->
             with emit_preheader() as preheader:
                 end_run = partial(_move_to_subtotals, accumulators, preheader)
                 for lanes in _iterate_lane_ranges(matrix, tile_width, run_length, end_run):
-                    yield LineOrderTile(matrix, line, lanes, preheader, accumulators, per_view)
+                    yield LineOrderTile(
+                        matrix, line, lanes, preheader, accumulators, accumulator_count
+                    )
             for view, variables in accumulators.items():
                 total = _add_variables(variables)
                 # The extra vector keeps the views' buffers out of each other's cache sets.

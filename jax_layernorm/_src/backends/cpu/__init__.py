@@ -7,6 +7,10 @@ The kernel works on one *block* of samples at a time. It sums the block, derives
 writes its results while the block is still in cache. A *group* is a set of samples that share their
 parameters (see canonical.py). It is not a group norm's group, which is one sample here.
 
+A block's samples are *rows* or *columns*, according to their layout in memory (blocks.py). A long
+sample is summed in *segments* (segments.py). Threads take *tasks*, which are runs of blocks
+(schedule.py). Each loop processes one SIMD *tile* per iteration (llvm/tiles.py).
+
 While a program is lowered:
 
     backend.py            accepts or declines a call, and passes the kernel its buffers
@@ -27,7 +31,8 @@ In the kernel, from the outside in:
     channels.py           merges the channels of a group norm
     forward.py            the loops of the forward pass
     backward.py           the loops of the backward pass
-    blocks.py, options.py the arguments of those loops
+    blocks.py             a block's operands, and the order in which the loops visit them
+    options.py            the static options of the loops
     reduction.py          adds up the threads' shares of dscale and dbias
 
 derivative.py is a separate kernel, for forward mode and higher derivatives.

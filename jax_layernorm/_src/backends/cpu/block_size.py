@@ -32,14 +32,16 @@ def round_up(value: int, multiple: int) -> int:
 
 def _select_row_count(call: CallShapes) -> int:
     if call.segment_count > 1 and call.should_bypass_caches and not call.has_streamable_rows:
-        return 1  # A staged segment must be contiguous, which that of several rows is not.
+        return 1  # StoreMode.STAGED needs a contiguous segment, so the block is a single row.
     # The statistics are derived for a register of rows at a time, so a multiple of that is best.
     register_lanes = host.get_register_lanes(call.compute_dtype)
     row_count = min(_ROW_BLOCK_BYTES // call.sample_bytes, _MAX_ROW_COUNT)
     if row_count >= register_lanes:
         return row_count - row_count % register_lanes
     if call.sample_bytes >= _MIN_UNCACHED_ROW_BYTES:
-        return register_lanes  # The threads that share a block wait for each other once per loop.
+        # Threads share such a block, and wait for each other after each loop. More rows make
+        # that less frequent.
+        return register_lanes
     # Even two long rows gain from sharing each segment of the parameters while it is in L1.
     return max(2, min(register_lanes, _MAX_ROW_BLOCK_BYTES // call.sample_bytes))
 

@@ -5,6 +5,7 @@ one for the means of `equations.compute_products`, and one that writes the resul
 """
 
 import math
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -169,51 +170,68 @@ def _run_task(
     operands: list[Pointer],
     result: Pointer,
 ) -> None:
-    feature_count = variant.static_feature_count or schedule.feature_count
-    layout = Layout(False, feature_count, variant.dtype, variant.has_whole_tiles)
-    segment_count = 1 if variant.static_feature_count else schedule.segment_count
-    xhat, rstd, *directions = operands
     start = task * schedule.rows_per_task
-    row_count = to_scalar(minimum(schedule.rows_per_task, schedule.row_count - start))
-    block_count = (row_count + schedule.block_size - 1) // schedule.block_size
+    stop = to_scalar(minimum(start + schedule.rows_per_task, schedule.row_count))
+    block_count = (stop - start + schedule.block_size - 1) // schedule.block_size
     with emit_loop(0, block_count) as index:
-        offset = index * schedule.block_size
-        first_row = start + offset
-        block_size = minimum(schedule.block_size, row_count - offset)
-        xhat_rows, *direction_rows = _compute_row_indices(schedule, first_row, block_size)
-
-        def select_rows(view: View, rows: Pointer | None, first_row: Scalar = first_row) -> View:
-            if rows is None:
-                return view.skip_lines(first_row, feature_count)
-            return view._replace(line_indices=rows)
-
-        block = _DerivativeBlock(
-            layout=layout,
-            row_count=block_size,
-            segment_count=segment_count,
-            xhat=select_rows(layout.view_elements(xhat), xhat_rows),
-            rstd=select_rows(layout.view_samples(rstd), xhat_rows),
-            directions=[
-                select_rows(layout.view_elements(direction), rows)
-                for direction, rows in zip(directions, direction_rows, strict=True)
-            ],
-            result=select_rows(layout.view_elements(result), None),
-        )
+        first_row = start + index * schedule.block_size
+        row_count = minimum(schedule.block_size, stop - first_row)
+        block = _locate_block(variant, schedule, operands, result, first_row, row_count)
         _process_block(block, variant.center)
+
+
+def _locate_block(
+    variant: DerivativeVariant,
+    schedule: DerivativeSchedule[Scalar],
+    operands: list[Pointer],
+    result: Pointer,
+    first_row: Scalar,
+    row_count: Index,
+) -> _DerivativeBlock:
+    """Returns the block of `row_count` rows that starts at `first_row`."""
+    feature_count = variant.static_feature_count or schedule.feature_count
+    layout = Layout(
+        is_columns=False,
+        line_length=feature_count,
+        dtype=variant.dtype,
+        has_whole_tiles=variant.has_whole_tiles,
+    )
+    xhat, rstd, *directions = operands
+    xhat_rows, *direction_rows = _compute_row_indices(schedule, first_row, row_count)
+
+    def select_rows(view: View, row_indices: Pointer | None) -> View:
+        if row_indices is None:
+            return view.skip_lines(first_row, feature_count)
+        return view._replace(line_indices=row_indices)
+
+    return _DerivativeBlock(
+        layout=layout,
+        row_count=row_count,
+        segment_count=1 if variant.static_feature_count else schedule.segment_count,
+        xhat=select_rows(layout.view_elements(xhat), xhat_rows),
+        rstd=select_rows(layout.view_samples(rstd), xhat_rows),
+        directions=[
+            select_rows(layout.view_elements(direction), row_indices)
+            for direction, row_indices in zip(directions, direction_rows, strict=True)
+        ],
+        result=select_rows(layout.view_elements(result), None),
+    )
 
 
 def _compute_row_indices(
     schedule: DerivativeSchedule[Scalar], first_row: Scalar, row_count: Index
 ) -> list[Pointer | None]:
-    """Returns which of its own rows each broadcast operand has for each row of a block.
+    """Maps each row of a block to the corresponding row of each broadcast operand.
 
-    The list has an array for xhat and for each direction, or None where that is not broadcast.
+    Returns:
+        An array of row indices for xhat and for each direction, or None for one not broadcast.
     """
     index_arrays = [
         None if strides is None else allocate_stack(_MAX_BLOCK_SIZE, WORD)
         for strides in schedule.row_strides
     ]
     with emit_loop(0, row_count) as row:
+        # Unravel the row's index over `row_shape`.
         coordinates: list[Scalar] = []
         remaining = first_row + row
         for size in reversed(schedule.row_shape[1:]):
@@ -222,18 +240,16 @@ def _compute_row_indices(
         coordinates.insert(0, remaining)
         for indices, strides in zip(index_arrays, schedule.row_strides, strict=True):
             if indices is not None and strides is not None:
-                indices[row] = sum(
-                    c * stride for c, stride in zip(coordinates, strides, strict=True)
-                )
+                indices[row] = sum(map(operator.mul, coordinates, strides))
     return index_arrays
 
 
 def _process_block(block: _DerivativeBlock, center: bool) -> None:
+    """Runs the three loops that the module's docstring lists."""
     layout = block.layout
     order = len(block.directions)
     register_count = 2 if order == 1 else 1  # higher orders need the registers for more sums
-    float64_count = full(layout.line_length, 1, np.dtype(np.float64))
-    weight = (1 / float64_count).astype(layout.dtype)
+    weight = 1 / full(layout.line_length, 1, layout.dtype)  # of one element in a mean
 
     direction_means = [_allocate_sums(layout) for _ in block.directions] if center else []
     if center:

@@ -138,7 +138,10 @@ def write_segment(
     is_streamed: bool,
     is_fast_path: Index,
 ) -> None:
-    """Runs the version of the writing loop that applies to `segment`."""
+    """Writes the results of `segment`, with the version of the loop that applies to it.
+
+    `_index` is the segment's index, which `segments.for_each_segment` passes.
+    """
     write = forward.write_outputs if segment.cotangents.y is None else backward.write_gradients
 
     def write_on_current_path(target: Block) -> None:

@@ -145,6 +145,7 @@ def _get_array_pitch(call: CallShapes, block_size: int) -> int:
 
 
 def _select_part_count(call: CallShapes, task_count: int, block_bytes: int) -> int:
+    """Returns between how many threads a block is split: 1 if the tasks alone keep all busy."""
     thread_count = os.cpu_count() or 1
     balanced_count = _BALANCED_TASKS_PER_THREAD * thread_count
     if task_count >= balanced_count or task_count % thread_count == 0:

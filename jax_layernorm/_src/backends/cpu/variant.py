@@ -34,6 +34,14 @@ class StoreMode(enum.Enum):
     STAGED = enum.auto()  # to the stack, and from there with stores that bypass the caches
 
 
+class DyStorage(enum.Enum):
+    """Where the backward pass keeps `Block.saved_dy` between two loops."""
+
+    NONE = enum.auto()  # nowhere, so the activation is evaluated in both loops
+    STACK = enum.auto()
+    DX = enum.auto()  # in the buffer of dx, which then overwrites it
+
+
 class KernelVariant(NamedTuple):
     """What a kernel is compiled for, apart from the dtypes of the operands that are present."""
 
@@ -42,7 +50,7 @@ class KernelVariant(NamedTuple):
     static_line_length: int | None  # None if the length is a run-time value
     has_whole_tiles: bool  # see `Matrix`
     has_many_lines: bool  # see `Matrix`
-    capped_feature_count: int  # a whole sample's feature count, or MAX_FEW_FEATURES + 1 if less
+    capped_feature_count: int  # a whole sample's feature count, up to MAX_FEW_FEATURES + 1
     has_heads: bool  # whether consecutive rows cycle through several sets of parameters
     merges_channels: bool  # whether a sample consists of several channels
     shares_statistics: bool  # whether all groups normalise the same x, as an ensemble does
@@ -63,43 +71,62 @@ def select_variant(call: CallShapes, block_size: int) -> KernelVariant:
     config = call.config
     shape = call.shape
     parameter_mode = _select_parameter_mode(call)
-    # A model has few widths, so code may be specialised more for them than for an image size.
-    is_width = not call.is_columns and parameter_mode is not ParameterMode.PER_CHANNEL
-    has_whole_tiles = is_width and blocks.has_whole_tiles(call.line_length, call.compute_dtype)
-    has_partial_tile_of_parameters = is_width and call.parameters and not has_whole_tiles
-    max_static_length = (
-        _MAX_STATIC_WIDTH if has_partial_tile_of_parameters else MAX_STATIC_LINE_LENGTH
-    )
+    static_line_length, has_whole_tiles = _specialize_line_length(call, parameter_mode)
+    sample_feature_count = shape.feature_count * call.channels_per_sample
     has_one_x = len(call.inputs.x) == 1 and call.inputs.epsilon.size == 1
-
-    can_save_dy = config.activation == "silu" and call.gradients.x is not None
-    fits_on_stack = block_size * shape.feature_count <= MAX_STACK_COPY_SIZE
-    saves_dy_on_stack = can_save_dy and fits_on_stack and not call.is_columns
-    has_wide_dx = can_save_dy and call.gradients.x.dtype == call.compute_dtype
-    saves_dy_in_dx = has_wide_dx and not saves_dy_on_stack
+    dy_storage = _select_dy_storage(call, block_size)
+    # Streaming stores would gain nothing if dx's memory is already in cache, holding dy.
+    can_stream = call.should_bypass_caches and dy_storage is not DyStorage.DX
     return KernelVariant(
         options=LoopOptions(config.center, config.scale_offset, config.activation, parameter_mode),
         is_columns=call.is_columns,
-        static_line_length=call.line_length if call.line_length <= max_static_length else None,
+        static_line_length=static_line_length,
         has_whole_tiles=has_whole_tiles,
         has_many_lines=not call.is_columns and block_size > MAX_BUFFERED_LINES,
-        capped_feature_count=min(
-            shape.feature_count * call.channels_per_sample, MAX_FEW_FEATURES + 1
-        ),
+        capped_feature_count=min(sample_feature_count, MAX_FEW_FEATURES + 1),
         has_heads=shape.head_count > 1 and parameter_mode is ParameterMode.PER_FEATURE,
         merges_channels=call.channels_per_sample > 1,
         shares_statistics=has_one_x and shape.group_count > 1 and len(call.large_operands) == 1,
         has_fast_path=call.element_count >= _MIN_SPECIALIZED_SIZE,
         prefetches_next_block=_should_prefetch_next_block(call, block_size),
-        store_mode=StoreMode.CACHED if saves_dy_in_dx else _select_store_mode(call, block_size),
-        saves_dy_in_dx=saves_dy_in_dx,
+        store_mode=_select_streaming_mode(call, block_size) if can_stream else StoreMode.CACHED,
+        saves_dy_in_dx=dy_storage is DyStorage.DX,
         workspace=WorkspaceNeeds(
             dtype=call.compute_dtype,
             is_segmented=call.segment_count > 1,
             has_large_blocks=block_size > MAX_STACK_BLOCK_SIZE,
-            saves_dy=saves_dy_on_stack,
+            saves_dy=dy_storage is DyStorage.STACK,
         ),
     )
+
+
+def _specialize_line_length(
+    call: CallShapes, parameter_mode: ParameterMode
+) -> tuple[int | None, bool]:
+    """Returns the variant's `static_line_length` and `has_whole_tiles`.
+
+    A model has few widths but meets many lengths and image sizes. So the code is specialised more
+    where a line is a layer's width.
+    """
+    length = call.line_length
+    if length <= MAX_STATIC_LINE_LENGTH:
+        return length, False
+    if call.is_columns or parameter_mode is ParameterMode.PER_CHANNEL:
+        return None, False
+    if blocks.has_whole_tiles(length, call.compute_dtype):
+        return None, True
+    if call.parameters and length <= _MAX_STATIC_WIDTH:
+        return length, False
+    return None, False
+
+
+def _select_dy_storage(call: CallShapes, block_size: int) -> DyStorage:
+    # ReLU's derivative costs less to compute again than to store.
+    if call.gradients.x is None or call.config.activation != "silu":
+        return DyStorage.NONE
+    if not call.is_columns and block_size * call.shape.feature_count <= MAX_STACK_COPY_SIZE:
+        return DyStorage.STACK
+    return DyStorage.DX if call.gradients.x.dtype == call.compute_dtype else DyStorage.NONE
 
 
 def _select_parameter_mode(call: CallShapes) -> ParameterMode:
@@ -117,14 +144,13 @@ def _select_parameter_mode(call: CallShapes) -> ParameterMode:
 
 
 def _should_prefetch_next_block(call: CallShapes, block_size: int) -> bool:
-    """Columns gain nothing from this. `Block.iterate_to_sum` prefetches within their block."""
+    """Returns false for columns, since `Block.iterate_to_sum` prefetches within their block."""
     is_small_block = block_size * call.sample_bytes <= _MAX_PREFETCHED_BLOCK_BYTES
     return not call.is_columns and is_small_block and call.total_bytes >= _MIN_PREFETCH_BYTES
 
 
-def _select_store_mode(call: CallShapes, block_size: int) -> StoreMode:
-    if not call.should_bypass_caches:
-        return StoreMode.CACHED
+def _select_streaming_mode(call: CallShapes, block_size: int) -> StoreMode:
+    """Returns how the results can bypass the caches, or CACHED if they cannot."""
     if call.is_columns:
         is_aligned = all(map(call.fills_cache_lines, (call.shape.column_count, block_size)))
         return StoreMode.STREAMED if is_aligned else StoreMode.CACHED

@@ -39,7 +39,7 @@ class WorkspaceNeeds(NamedTuple):
 class WorkspaceSizes[T](NamedTuple):
     """The run-time sizes of a workspace. T is int while lowering, and Scalar in the kernel."""
 
-    pitch: T  # the largest sample count of a block, rounded up to whole registers
+    pitch: T  # the length of an array with one value per sample of a block, with its padding
     segment_count: T
     part_count: T
 
@@ -48,8 +48,8 @@ class Workspace(NamedTuple):
     """The addresses of a task's temporary memory."""
 
     statistics: StatisticsBuffer
-    segmentation: Segmentation | None
-    saved_dy: Pointer | None
+    segmentation: Segmentation | None  # None if the samples are a single segment
+    saved_dy: Pointer | None  # the memory of `Block.saved_dy`, if that is on the stack
 
     def get_sum_arrays(self, dtype: np.dtype) -> BlockSums[Pointer]:
         """Returns the block's sums as arrays of `dtype`. All dtypes share the same memory."""
