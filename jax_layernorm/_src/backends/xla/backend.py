@@ -1,5 +1,9 @@
 """Selects the form of the statistics for a target, and runs each pass with it."""
 
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,7 +20,13 @@ from jax_layernorm._src.backends.xla import (
 from jax_layernorm._src.backends.xla.branchless import OnePassStatistics
 from jax_layernorm._src.backends.xla.rounding import upcast, upcast_x
 from jax_layernorm._src.backends.xla.samples import GpuSamples, MaskedSamples
-from jax_layernorm._src.core.operands import Inputs, Outputs, Standardized, get_full_shape
+from jax_layernorm._src.core.operands import (
+    AnyRecord,
+    Inputs,
+    Outputs,
+    Standardized,
+    get_full_shape,
+)
 from jax_layernorm._src.core.statistics import ExactStatistics, compute_statistics
 
 type Statistics = ExactStatistics | OnePassStatistics
@@ -30,6 +40,8 @@ class XlaBackend(Backend):
     """The layer in jax.numpy. It supports every call, on every platform."""
 
     def forward(self, inputs: Inputs[Array]) -> Outputs[Array]:
+        if self._is_gpu_instance_norm(inputs):
+            return self._run_as_group_norm(XlaBackend.forward, inputs)
         residual_out = None
         if inputs.residual is not None:
             residual_out = jnp.broadcast_to(inputs.x + inputs.residual, get_full_shape(*inputs))
@@ -46,6 +58,8 @@ class XlaBackend(Backend):
         return Outputs(formulas.compute_output(self.config, inputs, xhat), residual_out)
 
     def backward(self, inputs: Inputs[Array], cotangents: Outputs[Array]) -> Inputs[Array]:
+        if self._is_gpu_instance_norm(inputs):
+            return self._run_as_group_norm(XlaBackend.backward, inputs, cotangents)
         # The forward pass traces the same statistics. XLA recognises that, and computes them once.
         statistics = self._select_and_compute_statistics(inputs)
         if not self._is_launch_bound(inputs):
@@ -84,6 +98,34 @@ class XlaBackend(Backend):
         if any(jax.typeof(inputs.x).sharding.spec):
             return False
         return channel_groups.is_group_norm(self.config, inputs)
+
+    def _is_gpu_instance_norm(self, inputs: Inputs[Array]) -> bool:
+        """Returns whether the call trains a group norm that has one channel in each group.
+
+        Without a backward pass, the general route moves fewer bytes for such a call.
+        """
+        if self.target.platform != "cuda" or not self.config.training:
+            return False
+        if inputs.x.ndim - 1 in self.config.axes:
+            return False
+        backend, (grouped_inputs,) = self._append_group_axis(inputs)
+        return backend._is_gpu_group_norm(grouped_inputs)
+
+    def _run_as_group_norm[Record: AnyRecord](
+        self, method: Callable[..., Record], *records: AnyRecord
+    ) -> Record:
+        """Runs `method`, the forward or the backward pass, on groups of one channel."""
+        backend, grouped_records = self._append_group_axis(*records)
+        grouped_results = method(backend, *grouped_records)
+        results: Record = jax.tree.map(lambda result: result.squeeze(-1), grouped_results)
+        return results
+
+    def _append_group_axis(self, *records: AnyRecord) -> tuple["XlaBackend", tuple[Any, ...]]:
+        """Returns the back end and the `records` for one more normalised axis, of size 1."""
+        rank = jax.tree.leaves(records)[0].ndim
+        config = dataclasses.replace(self.config, axes=(*self.config.axes, rank))
+        grouped_records = jax.tree.map(lambda operand: jnp.expand_dims(operand, -1), records)
+        return XlaBackend(self.target, config), grouped_records
 
     def _fits_one_fusion(self, inputs: Inputs[Array]) -> bool:
         """Returns whether no backward pass follows, and XLA can emit one GPU kernel for y."""

@@ -47,6 +47,12 @@ def test_values_and_gradients(shape, parameter_shapes, options, implementation):
     assert_equals_xla_on_cpu(layer, implementation, 1000 + draw_normal(shape), *parameters)
 
 
+def test_an_instance_norm_takes_the_same_route(implementation):
+    scale = draw_normal((1, 1, 1, 6), seed=1)
+    layer = partial(ln.layer_norm, axis=(1, 2))
+    assert_equals_xla_on_cpu(layer, implementation, 1000 + draw_normal((2, 5, 8, 6)), scale, -scale)
+
+
 def test_a_residual_and_the_gradient_of_epsilon(implementation):
     def apply_layer(x, residual, epsilon, implementation):
         options = {"axis": (1, 3), "epsilon": epsilon, "implementation": implementation}
