@@ -14,7 +14,7 @@ from jax_layernorm._src.backends.cpu import derivative, kernel, workspace
 from jax_layernorm._src.backends.cpu.addressing import Arguments, Results
 from jax_layernorm._src.backends.cpu.block_size import select_block_size
 from jax_layernorm._src.backends.cpu.call_shapes import CallShapes
-from jax_layernorm._src.backends.cpu.channel_axes import find_channel_split
+from jax_layernorm._src.backends.cpu.channel_axes import find_channel_split, get_ungrouped_shape
 from jax_layernorm._src.backends.cpu.options import ParameterMode
 from jax_layernorm._src.backends.cpu.schedule import Schedule, create_schedule
 from jax_layernorm._src.backends.cpu.variant import KernelVariant, select_variant
@@ -123,7 +123,7 @@ class _Launcher:
     config: NormConfig  # if the samples are split into channels, its axes are the pixel axes
     layouts: KernelLayouts
     channels_per_sample: int
-    original_shape: tuple[int, ...]
+    original_shape: tuple[int, ...]  # the shape of x in the rest of the program
 
     def run_canonical[Record: AnyRecord](
         self, function: Callable[..., Record], inputs: Inputs[Array], *cotangents: Outputs[Array]
@@ -188,10 +188,11 @@ def _create_launcher(
     shape = get_full_shape(*inputs, *cotangents)
     split = find_channel_split(config.axes, inputs, shape, is_backward=bool(cotangents))
     layouts = KernelLayouts(takes_columns=True, takes_sample_parameters=split is not None)
+    original_shape = get_ungrouped_shape(config.axes, inputs, shape)
     if split is None:
-        return _Launcher(config, layouts, 1, shape)
+        return _Launcher(config, layouts, 1, original_shape)
     pixel_config = dataclasses.replace(config, axes=split.pixel_axes)
-    return _Launcher(pixel_config, layouts, split.channel_count, shape)
+    return _Launcher(pixel_config, layouts, split.channel_count, original_shape)
 
 
 def _add_temporary_buffers(

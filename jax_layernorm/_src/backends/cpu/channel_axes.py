@@ -110,3 +110,25 @@ def find_channel_split(
             return split
     # Narrow columns are slow, but only the sums per channel keep dscale accurate.
     return splits[0] if splits and is_backward else None
+
+
+def get_ungrouped_shape(
+    axes: tuple[int, ...], inputs: Inputs[Array], shape: tuple[int, ...]
+) -> tuple[int, ...]:
+    """Returns `shape` with G and K merged into one axis, if the call looks like a group norm.
+
+    That is the shape which x has in the rest of the program. Other calls keep their `shape`.
+    """
+    run_starts = [axis for axis in axes if axis > 0 and axis - 1 not in axes]
+    if len(axes) < 2 or not run_starts:
+        return shape
+    channel_axis = run_starts[-1]
+    group_axis = channel_axis - 1
+    has_pixels_before_groups = len(run_starts) > 1
+    has_channel_parameters = {group_axis, channel_axis} <= get_parameter_axes(inputs)
+    is_group_norm = group_axis > 0 and (has_pixels_before_groups or has_channel_parameters)
+    # An axis of size 1 slows no loop, and restoring it to a result could cost a copy.
+    if is_group_norm and 1 not in (shape[group_axis], shape[channel_axis]):
+        channel_count = shape[group_axis] * shape[channel_axis]
+        return (*shape[:group_axis], channel_count, *shape[channel_axis + 1 :])
+    return shape

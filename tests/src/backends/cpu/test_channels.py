@@ -115,6 +115,20 @@ def test_a_group_norm_needs_no_copy_of_x(layout, has_parameters):
     assert all(math.prod(map(int, shape.split(","))) < x.size for shape in producers)
 
 
+@pytest.mark.parametrize("channel_axis", [1, 2, 3])
+def test_neighbouring_loops_keep_the_shape_of_the_image(channel_axis):
+    """XLA's loops are several times slower with a reshape inside."""
+    x = draw_normal((2, 12, 12, 12))
+
+    def run_model(x, scale):
+        return jnp.tanh(ln.group_norm(jnp.tanh(x), 4, scale, channel_axis=channel_axis)) * x
+
+    text = jax.jit(run_model).lower(x, draw_normal(12)).compile().as_text()
+    shapes = re.findall(r"f32\[([\d,]+)\]\S* fusion\(", text)
+    large_shapes = {shape for shape in shapes if math.prod(map(int, shape.split(","))) == x.size}
+    assert large_shapes == {"2,12,12,12"}
+
+
 @pytest.mark.parametrize("layout", ["groups_last", "groups_first"])
 def test_each_group_has_its_own_shift_and_prescale(layout):
     shape, axis, parameter_shape = LAYOUTS[layout]
