@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -27,17 +26,6 @@ def run_script(name, *arguments, **environment):
     return read_stdout(start_script(name, *arguments, **environment))
 
 
-def start_python(script, *arguments, **environment):
-    overrides = {name: str(value) for name, value in environment.items()}
-    return subprocess.Popen(
-        [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)],
-        env=os.environ | {"JAX_PLATFORMS": "cpu"} | overrides,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
-
-
 def read_stdout(process):
     """Returns the stdout of `process`, which must exit with status 0."""
     try:
@@ -46,7 +34,3 @@ def read_stdout(process):
         process.kill()
     assert process.returncode == 0, stderr
     return stdout.strip()
-
-
-def run_python(script, *arguments, **environment):
-    return read_stdout(start_python(script, *arguments, **environment))
