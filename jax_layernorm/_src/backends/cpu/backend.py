@@ -145,8 +145,9 @@ class _Launcher:
         variant = select_variant(call, block_size)
         schedule = create_schedule(call, variant, block_size)
 
-        # An axis of size 1 costs a copy if an argument keeps it, or if a result gains it. But xhat
-        # and rstd lose theirs, so that XLA can merge equal calls to which vmap gave different ones.
+        # Arguments drop their axes of size 1 and results keep theirs, because otherwise XLA copies
+        # the buffer. The exceptions are xhat and rstd: they drop those axes, so that XLA can merge
+        # calls that differ only in the axes that vmap added.
         squeezes_results = result_types.rstd is not None
 
         def reshape_argument(array: Array) -> Array:

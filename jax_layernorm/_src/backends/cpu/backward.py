@@ -77,7 +77,11 @@ def accumulate_precise_sums(
 ) -> None:
     """Accumulates in float64 what `channels.write_precise_dscale` needs.
 
-    `dxhat` gets dy, `dxhat_product` gets dy * xhat, and `deviation` gets the xhat of kept elements.
+    It reuses the fields of BlockSums for these sums:
+
+        dxhat          the sum of dy
+        dxhat_product  the sum of dy * xhat
+        deviation      the sum of xhat over the kept elements, which is zero but for rounding
     """
     statistics = forward.view_statistics(block, buffer)
     sums = forward.view_sums(block, sum_arrays)

@@ -5,6 +5,8 @@ The loops sum two rescaled quantities:
     deviation = x * prescale - shift
     dxhat = gamma * dy_prescale * dy
 
+Unlike the shift in core/statistics.py, this one is subtracted after the prescale is applied.
+
 Every sample starts with prescale 1, shift 0 and dy_prescale 1. That is accurate unless its mean is
 much larger than its standard deviation, or its products leave the range of the dtype. The
 `finalize_*` functions detect both cases, adjust those samples, and ask for the block to be summed
@@ -62,9 +64,10 @@ class BlockStatistics[T](NamedTuple):
     prescale: T
     shift: T
     dy_prescale: T
-    mean: T  # of the deviation, and not of x
-    rstd: T  # of the deviation, and not of x
-    # dx is equations.compute_input_gradient with these three arguments, times dx_factor.
+    mean: T  # The mean of the deviation.
+    prescaled_rstd: T  # The rstd of the deviation. That of x is prescaled_rstd * prescale.
+    # The last four fields are the coefficients of dx, which is dx_factor times
+    # equations.compute_input_gradient(dxhat, xhat, inner_dx_factor, mean_dxhat, mean_dxhat_xhat).
     inner_dx_factor: T
     mean_dxhat: T
     mean_dxhat_xhat: T
@@ -129,7 +132,7 @@ def finalize_moments(
     normalization: Normalization,
     max_offset_ratio: int,
 ) -> Index:
-    """Computes `mean` and `rstd`, and adjusts the prescale and shift of inaccurate samples.
+    """Computes the mean and the rstd, and adjusts the prescale and shift of inaccurate samples.
 
     Args:
         buffer: The statistics to update.
@@ -156,7 +159,7 @@ def finalize_moments(
         variance = where(mean_square < math.inf, mean_square - mean * mean, math.nan)
         epsilon = (normalization.epsilon.load(1) * prescale * prescale).rounded()
         register.store(fields.mean, mean)
-        register.store(fields.rstd, where(weight > 0, 1 / sqrt(variance + epsilon), 0))
+        register.store(fields.prescaled_rstd, where(weight > 0, 1 / sqrt(variance + epsilon), 0))
 
         can_shrink = prescale >= 1 / step
         can_grow = (prescale < step**3) & (abs(shift) * step < math.inf)
@@ -185,7 +188,7 @@ def finalize_gradient(
     """Computes the coefficients of dx, and adjusts the dy_prescale of inaccurate samples.
 
     Args:
-        buffer: The statistics to update. Their `mean` and `rstd` must be set.
+        buffer: The statistics to update. Their `mean` and `prescaled_rstd` must be set.
         sum_arrays: The three sums of dxhat, and any count of kept elements.
         sample_count: The number of samples in the block.
         normalization: The epsilon and the feature count.
@@ -207,9 +210,9 @@ def finalize_gradient(
         weight = compute_weight(sums, normalization, like=dy_prescale)
         epsilon = normalization.epsilon.load(1) * statistics.prescale * statistics.prescale
         rstd, mean_dxhat_xhat = equations.get_degenerate_coefficients(
-            statistics.rstd,
+            statistics.prescaled_rstd,
             compute_sum_dxhat_xhat(sums, statistics, is_product_with_xhat) * weight,
-            epsilon * statistics.rstd * statistics.rstd,
+            epsilon * statistics.prescaled_rstd * statistics.prescaled_rstd,
             degrees_of_freedom,
         )
         # `rescale` undoes both prescales. Its product with rstd could leave the dtype's range, so
@@ -224,7 +227,7 @@ def finalize_gradient(
         magnitude = sums.abs_dxhat
         can_shrink = dy_prescale >= step**-2
         can_grow = dy_prescale < full(may_grow, weight.lanes, dtype) * step**3
-        has_large_rstd = statistics.rstd * rescale > _MAX_RSTD_FOR_ZERO_DXHAT
+        has_large_rstd = statistics.prescaled_rstd * rescale > _MAX_RSTD_FOR_ZERO_DXHAT
         may_affect_dx = (magnitude > 0) | (dy_prescale < 1) | has_large_rstd
         is_too_large = can_shrink & ~(magnitude < step**1.5)
         is_too_small = can_grow & may_affect_dx & (weight > 0) & (magnitude * weight < step**-1.5)
@@ -237,10 +240,10 @@ def finalize_gradient(
 
 @subroutine
 def write_rstd(result: Pointer, buffer: StatisticsBuffer, sample_count: Scalar) -> None:
-    """Writes the rstd of x, which is `rstd * prescale`, to `result`."""
+    """Writes the rstd of x, which is `prescaled_rstd * prescale`, to `result`."""
     fields = buffer.get_fields()
     for index, lanes in arrays.iterate_elements(sample_count):
-        rstd = (fields.rstd + index).load(lanes)
+        rstd = (fields.prescaled_rstd + index).load(lanes)
         prescale = (fields.prescale + index).load(lanes)
         (result + index).store(rstd * prescale)
 
@@ -251,7 +254,7 @@ def compute_sum_dxhat_xhat(
     """Returns the sum of dxhat * xhat, whichever product `sums.dxhat_product` is the sum of."""
     if is_product_with_xhat:
         return sums.dxhat_product
-    return (sums.dxhat_product - sums.dxhat * statistics.mean) * statistics.rstd
+    return (sums.dxhat_product - sums.dxhat * statistics.mean) * statistics.prescaled_rstd
 
 
 def compute_weight(sums: BlockSums[Vector], normalization: Normalization, like: Vector) -> Vector:

@@ -95,6 +95,7 @@ class CallShapes:
         """Whether the results would be evicted from the caches before they are read."""
         if host.is_arm():  # Arm's cores detect runs of whole cache lines, and stream them unasked.
             return False
+        # In training, the buffers of the forward and the backward pass compete for the cache.
         pass_count = 2 if self.config.training else 1
         return pass_count * self.total_bytes >= _LAST_LEVEL_CACHE_BYTES
 

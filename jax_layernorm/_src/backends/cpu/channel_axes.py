@@ -28,7 +28,8 @@ from jax_layernorm._src.core.operands import Inputs
 _MIN_PIXEL_COUNT = 32
 # Fewer interleaved channels than this fill the registers poorly.
 _MIN_COLUMN_COUNT = 16
-# A scalar scale is given to each sample of at least this many features, so that dscale is accurate.
+# For samples of at least this many features, a scalar scale is copied to each sample. Its gradient
+# is then summed per sample, which keeps it accurate.
 _MIN_SCALAR_FEATURE_COUNT = 16
 
 

@@ -30,8 +30,8 @@ from jax_layernorm._src.llvm.vectors import FLOAT64
 # all underflow. Its variance is then far below epsilon, and further attempts would change its shift
 # by rounding errors alone.
 _MAX_ATTEMPTS = 16
-# dy_prescale can grow too far where a large gamma meets a zero in dy, so the last attempts may only
-# lower it.
+# Where dy is 0, a large gamma does not show in the sums, so dy_prescale can grow until its product
+# with that gamma overflows. The last three attempts may therefore only lower it.
 _MAX_GROWING_ATTEMPTS = _MAX_ATTEMPTS - 3
 # A sample is shifted and summed again if mean**2 / variance reaches this ratio.
 _MAX_OFFSET_RATIO = 4

@@ -121,7 +121,7 @@ def compute_xhat(
     center: bool,
 ) -> Vector:
     mean = tile.load(statistics.mean) if center else 0
-    rstd = tile.load(statistics.rstd)
+    rstd = tile.load(statistics.prescaled_rstd)
     xhat: Vector = equations.standardize(deviation, mean, rstd)
     if inputs.mask is None:
         return xhat

@@ -95,7 +95,9 @@ def _run_part(
     with emit_loop(start, stop) as index:
         body(block.get_segment(index), index, *arguments)
     with emit_if(part_count > 1):
-        emit_fence()  # Another thread ends the task, so this one completes its streaming stores.
+        # The task's final fence may run on another thread, so this thread completes its own
+        # streaming stores here.
+        emit_fence()
 
 
 def _save_segment_sums(
