@@ -31,10 +31,10 @@ def test_the_first_back_end_that_supports_the_call_is_used(names, calls):
 
 @pytest.mark.parametrize(("height", "calls"), [(8, (1, 1)), (2048, (0, 0))])
 def test_a_large_input_is_not_transposed_for_the_kernel(height, calls):
-    """The normalised axes are not adjacent."""
-    module = ln.LayerNorm(reduction_axes=(0, 2))
+    """The normalised axes are not adjacent, and the parameters vary along the outer one."""
+    module = ln.LayerNorm(reduction_axes=(0, 2), feature_axes=0)
     x = draw_normal((4, height, 64))
-    variables = {"params": ln.init(64)}
+    variables = {"params": ln.init(4)}
     assert count_kernel_calls(jax.grad(lambda x: module.apply(variables, x).var()), x) == calls
 
 

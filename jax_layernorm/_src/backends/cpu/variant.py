@@ -18,8 +18,8 @@ from jax_layernorm._src.llvm.tile_loops import MAX_BUFFERED_LINES
 
 # Samples of up to this many features are special cases in convergence.py.
 MAX_FEW_FEATURES = 8
-# Up to this width, a partial tile of run-time length would slow the backward pass by 5 to 15%.
-_MAX_STATIC_WIDTH = 256
+# Up to this width, a run-time length would slow the backward pass by up to 15%.
+_MAX_STATIC_WIDTH = 512
 # Below this many elements, a specialised loop saves less time than compiling it takes.
 _MIN_SPECIALIZED_SIZE = 8192
 _MIN_PREFETCH_BYTES = 8 << 20  # a call of this size is unlikely to find its operands in a cache
@@ -113,11 +113,9 @@ def _specialize_line_length(
         return length, False
     if call.is_columns or parameter_mode is ParameterMode.PER_CHANNEL:
         return None, False
-    if blocks.has_whole_tiles(length, call.compute_dtype):
-        return None, True
     if call.parameters and length <= _MAX_STATIC_WIDTH:
         return length, False
-    return None, False
+    return None, blocks.has_whole_tiles(length, call.compute_dtype)
 
 
 def _select_dy_storage(call: CallShapes, block_size: int) -> DyStorage:
