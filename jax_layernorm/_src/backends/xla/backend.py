@@ -52,7 +52,7 @@ class XlaBackend(Backend):
             return Outputs(formulas.compute_output(self.config, inputs, xhat), residual_out)
         statistics = self._select_and_compute_statistics(inputs)
         if isinstance(statistics, OnePassStatistics) and self._is_gpu_group_norm(inputs):
-            y = channel_groups.compute_output(self.config, inputs, statistics)
+            y = channel_groups.compute_group_norm(self.config, inputs, statistics)
             return Outputs(y, residual_out)
         xhat = self._apply_statistics(inputs, statistics).xhat
         return Outputs(formulas.compute_output(self.config, inputs, xhat), residual_out)
@@ -71,7 +71,9 @@ class XlaBackend(Backend):
             dresidual = upcast(cotangents.residual_out, inputs.epsilon.dtype)
             cotangents = cotangents._replace(residual_out=dresidual)
         if isinstance(statistics, OnePassStatistics) and self._is_gpu_group_norm(inputs):
-            return channel_groups.compute_gradients(self.config, inputs, cotangents, statistics)
+            return channel_groups.compute_group_norm_gradients(
+                self.config, inputs, cotangents, statistics
+            )
         standardized = self._apply_statistics(inputs, statistics)
         samples_type = self._get_samples_type(inputs)
         return formulas.compute_gradients(

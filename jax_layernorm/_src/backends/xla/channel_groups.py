@@ -51,7 +51,7 @@ def is_group_norm(config: NormConfig, inputs: Inputs[Array]) -> bool:
     return pixel_count > 2 and not varies_by_pixel
 
 
-def compute_output(
+def compute_group_norm(
     config: NormConfig, inputs: Inputs[Array], statistics: OnePassStatistics
 ) -> Array:
     """Returns y, in the shape of `inputs.x`, from the `statistics` of each group."""
@@ -60,7 +60,7 @@ def compute_output(
     return formulas.compute_output(config, merged_inputs, xhat).reshape(inputs.x.shape)
 
 
-def compute_gradients(
+def compute_group_norm_gradients(
     config: NormConfig,
     inputs: Inputs[Array],
     cotangents: Outputs[Array],

@@ -21,8 +21,8 @@ def run_training_step(layer, implementation, arguments):
 
 
 def assert_equals_xla_on_cpu(layer, implementation, *arguments):
-    compute_gradients = mock.Mock(wraps=channel_groups.compute_gradients)
-    with mock.patch.object(channel_groups, "compute_gradients", compute_gradients):
+    compute_gradients = mock.Mock(wraps=channel_groups.compute_group_norm_gradients)
+    with mock.patch.object(channel_groups, "compute_group_norm_gradients", compute_gradients):
         actual = jax.jit(partial(run_training_step, layer, implementation))(arguments)
     assert compute_gradients.called
     assert_trees_close(actual, jax.jit(partial(run_training_step, layer, "xla"))(arguments))
