@@ -76,6 +76,8 @@ def compute_group_norm_gradients(
     merged_inputs = _merge_inputs(inputs)
     xhat = _standardize(config, inputs, statistics)
     dy = _merge_channels(cotangents.y, shape).astype(xhat.dtype)
+    # Under vmap, several examples may share one cotangent, and each needs its own sum of it.
+    dy = jnp.broadcast_to(dy, get_full_shape(dy, xhat))
     dy = formulas.differentiate_activation(config, merged_inputs, xhat, dy)
 
     terms = equations.compute_parameter_gradients(dy, xhat)

@@ -71,3 +71,26 @@ def test_per_example_cotangents(implementation):
         return jax.jit(jax.jacrev(layer, (0, 1)))(x, scale)
 
     assert_trees_close(compute_jacobians(implementation), compute_jacobians("xla"))
+
+
+@pytest.mark.regression
+@pytest.mark.parametrize("axis", [(1, 3), (1, 2)], ids=["groups", "instances"])
+@pytest.mark.parametrize(
+    "in_axes", [(0, None, None), (None, 0, None), (0, 0, None), (0, None, 0), (None, None, 0)]
+)
+def test_operands_that_vmap_does_not_map(in_axes, axis, implementation):
+    shapes = [(2, 3, 2, 4), (1, 1, 2, 4) if axis == (1, 3) else (1, 1, 1, 4), (2, 3, 2, 4)]
+    arguments = [
+        draw_normal(shape if mapped_axis is None else (5, *shape), seed=seed)
+        for seed, (shape, mapped_axis) in enumerate(zip(shapes, in_axes, strict=True))
+    ]
+
+    def compute_gradients(implementation, x, scale, dy):
+        layer = partial(ln.layer_norm, axis=axis, implementation=implementation)
+        return jax.vjp(layer, x, scale, scale)[1](dy)
+
+    actual, expected = (
+        jax.jit(jax.vmap(partial(compute_gradients, name), in_axes))(*arguments)
+        for name in (implementation, "xla")
+    )
+    assert_trees_close(actual, expected)
