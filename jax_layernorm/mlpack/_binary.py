@@ -26,7 +26,7 @@ from ._weights import FloatArray, IndexArray
 # The start of a network's first layer: the type id 1 with FIRST_USE_BIT set, the 64-bit length of
 # the type's name, and that name's first letter.
 _FIRST_TYPE_PATTERN = re.compile(rb"\x01\x00\x00\x80..\x00{6}[A-Za-z]", re.DOTALL)
-# These bytes precede the first layer. They hold the layer count and the pointers' class version.
+# A header precedes the first layer. It holds the layer count and the pointers' class version.
 _LIST_HEADER_SIZE = 12
 # A type's name is parsed again for each layer of that type, so a longer name is truncated.
 _MAX_NAME_LENGTH = 1000

@@ -276,7 +276,8 @@ def _apply_to_reduced_inputs(
         map(reduced_axes.strip_reduced_axes, Inputs._fields, inputs)
     )
     if options.collective_axes is not None or options.implementations == REFERENCE:
-        # These calls do not reach `call_forward`, so their parameters cannot stay reduced.
+        # Only `call_forward` handles reduced parameters, and neither `axis_name` nor the reference
+        # goes through it.
         operands = reduced_axes.restrict_reduced_axes(operands, frozenset())
     outputs = _apply_layer(
         options, static_epsilon, activation_name, operands, reduced_axes.call_forward

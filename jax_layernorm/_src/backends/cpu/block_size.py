@@ -8,7 +8,7 @@ from jax_layernorm._src.backends.cpu.workspace import MAX_STACK_BLOCK_SIZE
 from jax_layernorm._src.llvm import host, tile_loops
 from jax_layernorm._src.llvm.tracing import ceil_div
 
-# These sizes follow from cache sizes and costs that current processors share.
+# The byte counts below suit the L1 and L2 caches of current x86 and Arm processors.
 _ROW_BLOCK_BYTES = 8 << 10  # stays in L1 with its results and the prefetched next block
 _MAX_ROW_BLOCK_BYTES = 16 << 10
 _MIN_UNCACHED_ROW_BYTES = 512 << 10  # not even one such row stays in L2

@@ -32,7 +32,7 @@ from jax_layernorm._src.llvm.tracing import (
 )
 from jax_layernorm._src.llvm.vectors import FLOAT64, full
 
-# One of the `accumulate_*` functions of forward.py and backward.py.
+# A SumLoop is one of the `accumulate_*` functions of forward.py and backward.py.
 type SumLoop = Callable[[Block, StatisticsBuffer, BlockSums[Pointer], LoopOptions, bool], object]
 
 

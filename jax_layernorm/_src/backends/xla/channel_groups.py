@@ -24,7 +24,6 @@ from jax_layernorm._src.core import equations
 from jax_layernorm._src.core.operands import (
     Inputs,
     NormConfig,
-    OperandKind,
     Outputs,
     get_full_shape,
     map_operands,
@@ -133,10 +132,7 @@ def _standardize(config: NormConfig, inputs: Inputs[Array], statistics: OnePassS
 
 
 def _merge_inputs(inputs: Inputs[Array]) -> Inputs[Array]:
-    def merge_operand(_: OperandKind, value: Array) -> Array:
-        return _merge_channels(value, inputs.x.shape)
-
-    return map_operands(merge_operand, inputs)
+    return map_operands(lambda _, value: _merge_channels(value, inputs.x.shape), inputs)
 
 
 def _merge_channels(value: Array, x_shape: tuple[int, ...]) -> Array:

@@ -16,7 +16,8 @@ class Moments(NamedTuple):
     """The moments of one part of a sample."""
 
     element_count: jax.Array
-    shift: jax.Array  # One of the part's elements. Subtracting it removes a common offset exactly.
+    # The shift is one of the part's elements, so subtracting it removes a common offset exactly.
+    shift: jax.Array
     mean: jax.Array  # The mean of x - shift.
     # For each range factor, the sum of (factor * (x - shift - mean)) ** 2.
     square_sums: tuple[jax.Array, ...]
